@@ -1,0 +1,74 @@
+"""Reading model text, and writing files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from scmlang import limits
+from scmlang.errors import ScmError, Source
+
+PathLike = str | os.PathLike[str]
+
+
+def extension(path: PathLike) -> str:
+    """The extension that names a file's format: lower case, and without a final `.gz`."""
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+def is_gzip(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".gz"
+
+
+def read_source(path: PathLike) -> Source:
+    opener = gzip.open if is_gzip(path) else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read(limits.FILE_BYTES + 1)
+    except UnicodeDecodeError:
+        raise ScmError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise ScmError(f"cannot read {path}: {reason(error)}") from error
+    if len(text) > limits.FILE_BYTES:
+        raise ScmError(f"{path} is over the limit of {limits.FILE_BYTES >> 20} MB for a model file")
+    return Source(str(path), text)
+
+
+def reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only if the block ends without an error."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".scmlang-{os.urandom(6).hex()}.part")
+    try:
+        if target.exists() and not target.is_file():
+            # A pipe or a device must be written to, not replaced.
+            with open(target, "wb") as file:
+                yield file
+            return
+        try:
+            with open(draft, "xb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                yield file
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ScmError(f"cannot write {path}: {reason(error)}") from error
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(gzip.compress(content, mtime=0) if is_gzip(path) else content)

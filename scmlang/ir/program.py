@@ -1,0 +1,188 @@
+"""Declarations, and the program that holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from scmlang.errors import ModelError, Source, Span, listing
+from scmlang.ir import nodes
+from scmlang.ir.nodes import Expr, Ref
+from scmlang.ir.types import Type
+
+Role = Literal["endogenous", "latent", "exogenous", "param", "const"]
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A variable, a `param` or a `const`: one graph holds all three, so one rewrite serves them."""
+
+    name: str
+    role: Role
+    type: Type
+    body: Expr | None
+    ranked: bool = False
+    """It was declared with `~`, or with no mechanism, so it has a rank of its own."""
+    typed: bool = False
+    """Its type was written, not inferred."""
+    listed_parents: tuple[str, ...] | None = None
+    origin: str | None = None
+    """For a variable that a rewrite made: the user's variable that it stands for."""
+    span: Span | None = field(default=None, compare=False, repr=False)
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        return nodes.reads(self.body) if self.body else ()
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """What it reads, and any other parent that it lists."""
+        return tuple(dict.fromkeys(self.listed_parents + self.reads)) if self.listed_parents else self.reads
+
+    @property
+    def constant(self) -> bool:
+        return self.role in ("param", "const")
+
+    @property
+    def visible(self) -> bool:
+        return self.origin is None and not self.constant
+
+    @property
+    def title(self) -> str:
+        return self.origin or self.name
+
+    @cached_property
+    def ref(self) -> Ref:
+        return Ref(self.type, (), self.name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
+        return self
+
+
+Variables = Mapping[str, Variable]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A new mechanism for `target`. In `value`, the target is what its old mechanism gives."""
+
+    target: str
+    value: Expr
+    soft: bool = False
+    """It was written with `~`."""
+    span: Span | None = field(default=None, compare=False, repr=False)
+
+
+Intervention = tuple[Setting, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class InWorld(Expr):
+    """Its argument, for the same unit, in the world of an intervention."""
+
+    settings: Intervention
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation(Expr):
+    """The mean or variance of its first argument given the others, all in the world of `settings`."""
+
+    variance: bool
+    settings: Intervention
+
+
+@dataclass(frozen=True)
+class QueryRow:
+    at: tuple[tuple[str, float | str], ...]
+    """Where on a curve, or at which label of a distribution, the row stands."""
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Query:
+    name: str
+    text: str
+    rows: tuple[QueryRow, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    variables: Variables
+    interventions: Mapping[str, Intervention] = field(default_factory=dict)
+    queries: Mapping[str, Query] = field(default_factory=dict)
+    applied: tuple[Intervention, ...] = ()
+    """The interventions that are in force, in the order of their `do`."""
+    structural: frozenset[str] = field(default=frozenset(), compare=False)
+    """The consts that fixed a loop, an index or a shape."""
+    source: Source | None = field(default=None, compare=False, repr=False)
+    """The `.scm` text that it was read from."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Program:
+        return self
+
+
+def cycle_error(path: list[str], span: Span | None) -> ModelError:
+    return ModelError.at(
+        span,
+        f"these variables form a cycle: {listing(path, separator=' -> ')}",
+        "a causal model has no loops; for feedback over time, use `for` and `x[t - 1]`",
+    )
+
+
+def depth_first(
+    roots: Iterable[str], inputs: Callable[[str], Iterable[str]], on_cycle: Callable[[list[str]], None]
+) -> Iterator[str]:
+    """The roots and all that they need, each after its inputs. Chains of any length are fine."""
+    done: set[str] = set()
+    for root in roots:
+        if root in done:
+            continue
+        path = {root: iter(inputs(root))}
+        while path:
+            name = next(reversed(path))
+            for needed in path[name]:
+                if needed in path:
+                    names = list(path)
+                    on_cycle([needed, *reversed(names[names.index(needed) :])])
+                elif needed not in done:
+                    path[needed] = iter(inputs(needed))
+                    break
+            else:
+                path.popitem()
+                done.add(name)
+                yield name
+
+
+def ancestry(variables: Variables, roots: Iterable[str], *, listed: bool = False) -> list[Variable]:
+    """The roots and what they read, in causal order. With `listed`, also the parents that they only list."""
+
+    def inputs(name: str) -> tuple[str, ...]:
+        return variables[name].inputs if listed else variables[name].reads
+
+    def refuse(path: list[str]) -> None:
+        raise cycle_error([variables[name].title for name in path], variables[path[0]].span)
+
+    return [variables[name] for name in depth_first(roots, inputs, refuse)]
+
+
+def parents(variables: Variables, name: str) -> tuple[str, ...]:
+    """A variable's parents in the graph that users see."""
+    found: dict[str, None] = {}
+    pending = [name]
+    while pending:
+        for each in variables[pending.pop()].inputs:
+            if variables[each].visible:
+                found[each] = None
+            elif not variables[each].constant:
+                pending.append(each)
+    return tuple(found)
+
+
+def unused_name(stem: str, taken: Mapping[str, object]) -> str:
+    """A name for a variable that a rewrite makes. No file can spell it."""
+    serial = len(taken)
+    while (name := f"{stem}\x00{serial}") in taken:
+        serial += 1
+    return name

@@ -1,0 +1,1 @@
+"""Text to IR: the parser, the checker and their diagnostics."""
