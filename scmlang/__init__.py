@@ -1,0 +1,26 @@
+"""Structural causal models: a small language, compiled to PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from scmlang.errors import ModelError, RangeError, ScmError
+
+if TYPE_CHECKING:
+    from scmlang.compile.modules import ParametricCPD
+    from scmlang.model import ProbabilisticModel, load, loads
+
+__version__ = "0.1.0"
+__all__ = ["ModelError", "ParametricCPD", "ProbabilisticModel", "RangeError", "ScmError", "load", "loads"]
+
+
+def __getattr__(name: str) -> Any:
+    # These need torch, which takes a second to import.
+    if name in __all__:
+        return getattr(importlib.import_module("scmlang.model"), name)
+    raise AttributeError(f"module 'scmlang' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -119,3 +119,12 @@ def listing(items: Iterable[str], most: int = 12, separator: str = ", ") -> str:
     if len(shown) > most:
         shown[most - 2 : -2] = [f"({len(shown) - most} more)"]
     return separator.join(shown)
+
+
+def unknown(what: str, name: object, candidates: Iterable[str]) -> ScmError:
+    hint = did_you_mean(str(name), candidates)
+    return ScmError(f"there is no {what} `{name}`" + (f"; {hint}" if hint else ""))
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

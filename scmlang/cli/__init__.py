@@ -1,0 +1,88 @@
+"""The command line. Commands import torch only once they need it."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import scmlang
+from scmlang.cli import check, convert, draw, run
+from scmlang.errors import ModelError, RangeError, ScmError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"scmlang {scmlang.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Structural causal models: write one in a small file, then simulate it, intervene on it and ask what if.
+
+    \b
+    Examples:
+      scmlang run models/smoking.scm --do smoking=0
+      scmlang draw models/smoking.scm -o smoking.svg
+    """
+
+
+for _command in (run.run, check.check, draw.draw, convert.convert):
+    app.command(no_args_is_help=True)(_command)
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    sys.exit(128 + number)
+
+
+def invoke(args: list[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
+    try:
+        try:
+            app(args, prog_name="scmlang")
+        finally:
+            sys.stdout.flush()
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else 0
+    except ScmError as error:
+        print(error if isinstance(error, ModelError | RangeError) else f"error: {error}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print("error: there is not enough memory for this", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        return 1
+    except OSError as error:
+        print(f"error: {error.strerror or error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def main() -> NoReturn:
+    # Unwinding removes a half-written file.
+    signal.signal(signal.SIGTERM, _stop)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Imports make many objects and little garbage.
+    gc.set_threshold(200_000, 20, 20)
+    status = invoke()
+    sys.stderr.flush()
+    # All files are closed by now, and tearing torch down takes a quarter of a second.
+    os._exit(status)

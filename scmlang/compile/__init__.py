@@ -1,0 +1,1 @@
+"""IR to CPD modules and execution plans."""

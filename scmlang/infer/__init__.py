@@ -1,0 +1,1 @@
+"""Sampling, abduction and the engines that answer queries."""

@@ -107,4 +107,9 @@ FUNCTIONS: dict[str, Function] = {
     "first true": Function(1, MANY, lambda types: counting(len(types) + 1), lambda *terms: [*terms, 1].index(1)),
 }
 
-NAMED_CONSTANTS = {"pi": math.pi, "inf": math.inf, "true": 1.0, "false": 0.0, "True": 1.0, "False": 0.0}
+NAMED_CONSTANTS = {
+    "pi": math.pi,
+    "inf": math.inf,
+    **dict.fromkeys(("true", "True", "TRUE"), 1.0),
+    **dict.fromkeys(("false", "False", "FALSE"), 0.0),
+}

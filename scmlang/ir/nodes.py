@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from scmlang.errors import Span
 from scmlang.ir.types import Type
@@ -163,6 +163,13 @@ class Draw(Expr):
     @property
     def gumbel(self) -> bool:
         return len(self.args) > 2
+
+
+@dataclass(frozen=True, slots=True)
+class Measure(Expr):
+    """What a distribution, its first argument, says of a value, its second."""
+
+    function: Literal["score", "score_below", "log_density", "log_mass"]
 
 
 def walk(root: Expr) -> Iterator[Expr]:

@@ -133,7 +133,7 @@ def _nested(values: Sequence[float], shape: Shape) -> str:
 
 def _sum(node: Sum) -> Printed:
     if node.weights == (-1,):
-        return "-" + show(node.args[0], _POWER), _UNARY
+        return "-" + show(node.args[0], _UNARY), _UNARY
     parts = []
     for term, weight in zip(node.args, node.weights, strict=True):
         scaled = show(term, _PRODUCT) if abs(weight) == 1 else f"{show_number(abs(weight))} * {show(term, _UNARY)}"

@@ -30,7 +30,14 @@ class Variable:
     listed_parents: tuple[str, ...] | None = None
     origin: str | None = None
     """For a variable that a rewrite made: the user's variable that it stands for."""
+    scratch: bool = False
+    """It holds a step of a calculation, which may be infinite."""
     span: Span | None = field(default=None, compare=False, repr=False)
+
+    @cached_property
+    def lowerings(self) -> dict[tuple[Expr, ...], Variable]:
+        """Its optimised forms, by the values of the consts that it reads."""
+        return {}
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -118,6 +125,7 @@ class Program:
     """The consts that fixed a loop, an index or a shape."""
     source: Source | None = field(default=None, compare=False, repr=False)
     """The `.scm` text that it was read from."""
+    applied_in_source: int = field(default=0, compare=False, repr=False)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return self
@@ -132,7 +140,7 @@ def cycle_error(path: list[str], span: Span | None) -> ModelError:
 
 
 def depth_first(
-    roots: Iterable[str], inputs: Callable[[str], Iterable[str]], on_cycle: Callable[[list[str]], None]
+    roots: Iterable[str], inputs: Callable[[str], Iterable[str]], on_cycle: Callable[[list[str]], None] = lambda path: None
 ) -> Iterator[str]:
     """The roots and all that they need, each after its inputs. Chains of any length are fine."""
     done: set[str] = set()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from scmlang import limits
@@ -79,9 +80,10 @@ def _merge(subjects: Sequence[Expr], cells: Sequence[Expr], whole: Expr) -> Expr
     if len(forms) == len(cells) and isinstance(whole, Select):
         return whole
     cell_forms = [form_of[id(cell)] for cell in cells]
+    uses = Counter(form_of.values())
     branches = []
     for form, example in enumerate(examples):
-        if cell_forms.count(form) > 1:
+        if uses[form] > 1:
             alike = [cell if own == form else example for cell, own in zip(cells, cell_forms, strict=True)]
             example = _unify(tuple(subjects), alike)
         branches.append(example)

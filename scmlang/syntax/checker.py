@@ -64,7 +64,7 @@ class _File(Names):
         self._check_overrides()
         order = sorted(self.declarations, key=self.starts.__getitem__)
         self._check_variables(order)
-        self.structural = set(depth_first(self.structural, self._needs, lambda path: None))
+        self.structural = set(depth_first(self.structural, self._needs))
         for kind, check in (("intervention", self.intervention), ("named_query", self.query)):
             for name in self.blocks[kind]:
                 with suppress(Reported):
@@ -83,6 +83,7 @@ class _File(Names):
             tuple(applied),
             frozenset(self.structural),
             None if self.overridden else self.scope.source,
+            len(applied),
         )
 
     def _collect(self, statement: Tree, scope: Scope) -> None:

@@ -1,0 +1,3 @@
+from scmlang.cli import main
+
+main()

@@ -1,0 +1,55 @@
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from scmlang.cli import options
+from scmlang.errors import ScmError
+
+
+def draw(
+    model: options.Model,
+    do: options.Do = None,
+    set_: options.Set = None,
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="OUT", help="A .svg, .png, .pdf, .dot or .mmd (Mermaid) file."),
+    ] = None,
+    format_: Annotated[
+        str | None,
+        typer.Option("--format", metavar="F", help="Without -o: dot (the default), mermaid, svg, png or pdf."),
+    ] = None,
+) -> None:
+    """Draw a model's graph. No Graphviz install is needed.
+
+    \b
+    Examples:
+      scmlang draw models/smoking.scm -o smoking.svg
+      scmlang draw models/smoking.scm --do smoking=0 -o ban.png
+      scmlang draw models/smoking.scm --format mermaid
+    """
+    from scmlang.graph import render
+    from scmlang.graph.diagram import diagram
+    from scmlang.syntax.fragments import Fragments
+
+    options.protect_inputs(output, model)
+    program = options.read(model, set_)
+    if do:
+        program = replace(program, applied=(*program.applied, Fragments(program).intervention(do, "--do")))
+    picture = diagram(program)
+    if format_ not in (None, *render.FORMATS.values()):
+        raise ScmError(f"unknown format `{format_}`: use dot, mermaid, svg, png or pdf")
+    if output in (None, "-"):
+        sys.stdout.buffer.write(render.render(picture, format_ or "dot"))
+        if sys.stdout.isatty() and not format_:
+            print(f"For a picture, add -o {Path(model).stem}.svg", file=sys.stderr)
+        return
+    assert output
+    if format_ and format_ != render.format_of(output):
+        raise ScmError(f"--format {format_} does not match the extension of {output}")
+    render.save(picture, output)
+    print(f"wrote {output}", file=sys.stderr)

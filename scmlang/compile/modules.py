@@ -1,0 +1,102 @@
+"""The torch modules of a model: its parameters, and a CPD for each variable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+import torch
+from torch import Tensor, nn
+
+from scmlang.compile.evaluator import Evaluator
+from scmlang.compile.tensors import run_on_tensors
+from scmlang.errors import ScmError, listing
+from scmlang.ir.fold import fold
+from scmlang.ir.nodes import Expr, Learned, Supplied
+from scmlang.ir.printer import show_variable
+from scmlang.ir.program import Variables, ancestry, depth_first, parents
+from scmlang.ir.tabulate import tabulate
+
+Member = TypeVar("Member", nn.Module, nn.Parameter)
+
+
+class Named(nn.Module, Mapping[str, Member], Generic[Member]):
+    """Modules or parameters under users' names, which torch's own containers would not all allow."""
+
+    __hash__ = nn.Module.__hash__
+    __eq__ = object.__eq__
+
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        super().__init__()
+        self._keys: dict[str, str] = {}
+        for name, member in members.items():
+            key = name if name.isidentifier() else quote(name, safe="[] ").replace(".", "%2E")
+            self._keys[name] = key = key + "%" * hasattr(self, key)
+            (self._modules if isinstance(member, nn.Module) else self._parameters)[key] = member  # type: ignore[assignment]
+
+    def __getitem__(self, name: str) -> Member:
+        return getattr(self, self._keys[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def starting_parameters(variables: Variables) -> dict[str, nn.Parameter]:
+    """A tensor for each `param` that has a value."""
+    known: dict[str, Expr] = {}
+    found = {}
+    for variable in ancestry(variables, (name for name, each in variables.items() if each.constant)):
+        body = variable.body
+        if not isinstance(body, Learned):
+            assert body
+            known[variable.name] = fold(body, known)
+        elif body.args:
+            start = tabulate(fold(body.args[0], known))
+            block = Evaluator((), torch.device("cpu"), variable=variable)
+            tensor = block.as_declared(block.number(start), variable)
+            block.raise_fault()
+            found[body.key] = nn.Parameter(tensor.expand(variable.type.shape).clone())
+    return found
+
+
+class ParametricCPD(nn.Module):
+    """One variable's mechanism: a function of its parents and its noise."""
+
+    def __init__(self, variables: Variables, name: str, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.variable = variables[name]
+        self.parents = parents(variables, name)
+        own = depth_first([name], lambda at: variables[at].reads if at == name or not variables[at].visible else ())
+        self._variables = {each: variables[each] for each in own}
+        bodies = (each.body for each in self._variables.values() if each.name == name or not each.visible)
+        keys = [body.key for body in bodies if isinstance(body, Learned | Supplied) and body.key in tensors]
+        self._supplied = {key: tensors[key] for key in keys if not isinstance(tensors[key], nn.Parameter)}
+        learned = {key: tensor for key in keys if isinstance(tensor := tensors[key], nn.Parameter)}
+        self.params = Named(learned) if learned else None
+
+    def holds_in(self, variables: Variables) -> bool:
+        """Whether it is also the CPD of a model with these variables."""
+        name = self.variable.name
+        return all(
+            variables[each] is own if each == name or not own.visible else variables[each].type == own.type
+            for each, own in self._variables.items()
+        )
+
+    def forward(self, parents: Mapping[str, Any] | None = None, *, n: int | None = None, seed: int | None = None) -> Tensor:
+        """A value for each row of the parents' tensors, or `n` values if it has no parents."""
+        name, parents = self.variable.name, parents or {}
+        read = [each for each in self._variables.values() if each.visible and each.name != name]
+        if missing := [each.name for each in read if each.name not in parents]:
+            raise ScmError(f"`{name}` needs the values of {listing(missing)}")
+        variables = self._variables | {each.name: replace(each, body=None) for each in read}
+        inputs = {each.name: parents[each.name] for each in read}
+        return run_on_tensors(variables, [name], inputs, {**self._supplied, **(self.params or {})}, n, seed)[name]
+
+    def extra_repr(self) -> str:
+        first, *rest = show_variable(self.variable).splitlines()
+        return first + " ... }" * bool(rest)

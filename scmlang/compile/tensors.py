@@ -1,0 +1,95 @@
+"""A differentiable run of a model on the caller's tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scmlang.compile.evaluator import Evaluator
+from scmlang.compile.noise import NoiseStreams
+from scmlang.compile.operations import as_number
+from scmlang.compile.plan import Plan
+from scmlang.errors import ScmError, listing, unknown
+from scmlang.ir.intervene import intervene
+from scmlang.ir.nodes import Supplied
+from scmlang.ir.printer import show_type
+from scmlang.ir.program import Intervention, Variable, Variables
+from scmlang.ir.types import REAL
+from scmlang.ir.worlds import Worlds
+from scmlang.seeds import row_count, seed_or_fresh
+
+
+def rows_of(variable: Variable, values: Any) -> Tensor:
+    """One value of a variable for each row, as float64. A label is given by its position."""
+    try:
+        tensor = values.double() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64)
+    except (TypeError, ValueError, RuntimeError):
+        raise ScmError(f"the values of `{variable.name}` must be a tensor or an array of numbers") from None
+    shape = variable.type.shape
+    if not shape and tensor.shape[1:] == (1,):
+        return tensor[:, 0]
+    if not tensor.ndim or tensor.shape[1:] != shape:
+        wanted = ", ".join(["rows", *map(str, shape)])
+        raise ScmError(
+            f"`{variable.name}` is {show_type(variable.type)}, so its values need the shape [{wanted}], "
+            f"not {list(tensor.shape)}"
+        )
+    return tensor
+
+
+def supplied(variable: Variable, key: str) -> Supplied:
+    """Typed as any number, so that the values are checked against the variable's type."""
+    return Supplied(REAL.shaped(variable.type.shape), (), key)
+
+
+def is_per_row(key: str) -> bool:
+    """A supplied tensor's key starts with its variable's name, and no file can spell it."""
+    return "\x00" in key
+
+
+def common_rows(tensors: Mapping[str, Tensor], rows: int | None) -> int | None:
+    """The number of rows on which the caller's tensors, and the caller, agree."""
+    lengths = {
+        f"{len(tensor):,} for `{key.partition(chr(0))[0]}`": len(tensor)
+        for key, tensor in tensors.items()
+        if is_per_row(key)
+    }
+    if rows is not None:
+        lengths[f"{rows:,} asked for"] = rows
+    if len(set(lengths.values())) > 1:
+        raise ScmError(f"the numbers of rows differ: {listing(lengths)}")
+    return next(iter(lengths.values()), None)
+
+
+def run_on_tensors(
+    variables: Variables,
+    outputs: Sequence[str],
+    inputs: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    rows: int | None,
+    seed: int | None,
+    applied: Sequence[Intervention] = (),
+) -> dict[str, Tensor]:
+    """The inputs take the place of their variables' mechanisms, before the interventions are applied."""
+    changed, available = dict(variables), dict(tensors)
+    for name, values in inputs.items():
+        if name not in variables or not variables[name].visible:
+            raise unknown("variable", name, (each.name for each in variables.values() if each.visible))
+        key = f"{name}\x00input"
+        available[key] = rows_of(variables[name], values)
+        changed[name] = replace(variables[name], body=supplied(variables[name], key), listed_parents=None)
+    count = common_rows(available, None if rows is None else row_count(rows))
+    worlds = Worlds(functools.reduce(intervene, applied, changed))
+    plan = Plan(worlds.joint, [worlds.ref(name, worlds.actual).name for name in outputs])
+    device = next((each.device for each in reversed(available.values())), torch.device("cpu"))
+    batch = (1 if count is None else count,)
+    streams = NoiseStreams(seed_or_fresh(seed), 0, batch, device)
+    block = Evaluator(batch, device, streams, plan.tensors_on(device, available))
+    values = dict(plan.run(block))
+    block.raise_fault()
+    return {name: values[name].long() if variables[name].type.labels else as_number(values[name]) for name in outputs}

@@ -1,0 +1,175 @@
+"""Families made of other families."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from scmlang.families import lattice, roots
+from scmlang.families.counts import residual_of
+from scmlang.families.elementwise import joint_shape, patched, pick
+from scmlang.families.family import Family, ended
+from scmlang.families.rank import LogTailRank, Rank, TailRank
+from scmlang.families.tails import TINY, UNDERFLOW, Tails, log_between
+
+_FIT = lattice.Fit(degree=5, tolerance=5e-10, cells_per_unit=(64,))
+
+
+class Point(Family):
+    has_density = False
+    has_atoms = True
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+
+    def quantile(self, rank: Rank) -> Tensor:
+        return self.value.expand(joint_shape(self, rank))
+
+    def tails(self, x: Tensor) -> Tails:
+        return _log(x >= self.value), _log(x < self.value)
+
+    def tails_below(self, x: Tensor) -> Tails:
+        return _log(x > self.value), _log(x <= self.value)
+
+    def log_mass(self, x: Tensor) -> Tensor:
+        return _log(x == self.value)
+
+
+def _log(event: Tensor) -> Tensor:
+    return torch.log(event.double())
+
+
+def _log_sum(terms: Sequence[Tensor]) -> Tensor:
+    """Unlike `logaddexp`, it has a gradient where terms are minus infinity."""
+    top = functools.reduce(torch.maximum, terms).detach()
+    centre = top.nan_to_num(0, 0, 0)
+    total = functools.reduce(torch.add, (torch.exp(term - centre) for term in terms))
+    return (torch.log(total.clamp(min=TINY)) + centre).masked_fill(top == -math.inf, -math.inf)
+
+
+class Mixture(Family):
+    def __init__(self, weights: Tensor, components: Sequence[Family]) -> None:
+        self.weights = list((weights / weights.sum(-1, keepdim=True)).unbind(-1))
+        self.components = list(components)
+        self.has_density = any(each.has_density for each in components)
+        self.has_atoms = any(each.has_atoms for each in components)
+
+    def _mixed(self, logs: Sequence[Tensor]) -> Tensor:
+        return _log_sum([torch.log(weight) + log for weight, log in zip(self.weights, logs, strict=True)])
+
+    def _mixed_tails(self, tails: Sequence[Tails]) -> Tails:
+        return self._mixed([each[0] for each in tails]), self._mixed([each[1] for each in tails])
+
+    def tails(self, x: Tensor) -> Tails:
+        return self._mixed_tails([each.tails(x) for each in self.components])
+
+    def tails_below(self, x: Tensor) -> Tails:
+        return self._mixed_tails([each.tails_below(x) for each in self.components])
+
+    def log_density(self, x: Tensor) -> Tensor:
+        return self._mixed([each.log_density(x) for each in self.components])
+
+    def log_mass(self, x: Tensor) -> Tensor:
+        return self._mixed([each.log_mass(x) for each in self.components])
+
+    def quantile(self, rank: Rank) -> Tensor:
+        if len(self.components) == 1:
+            return self.components[0].quantile(rank).double()
+        for position, component in enumerate(self.components):
+            if isinstance(component, Point):
+                return self._around(position, component.value, rank)
+        with torch.no_grad():
+            x = self._solved(rank)
+        return x if self.has_atoms else self.differentiable(x, rank)
+
+    def _around(self, position: int, atom: Tensor, rank: Rank) -> Tensor:
+        """A rank falls on a noiseless component's value, or else is a rank of the other components."""
+        weights, others = list(self.weights), list(self.components)
+        del weights[position], others[position]
+        share = functools.reduce(torch.add, weights)
+        rest = Mixture(torch.stack(weights, dim=-1) + (share == 0)[..., None], others)
+        before = rank.log_lower < torch.log(share) + rest.tails_below(atom)[0]
+        after = rank.log_upper < torch.log(share) + rest.tails(atom)[1]
+        outer = torch.where(before, rank.log_lower, rank.log_upper) - torch.log(share)
+        outer = outer.masked_fill(~(before | after), -1.0)
+        inner = torch.log(-torch.expm1(outer))
+        own = LogTailRank(torch.where(before, outer, inner), torch.where(before, inner, outer))
+        own.offset = rank.offset
+        return torch.where(before | after, rest.quantile(own), atom)
+
+    def _solved(self, rank: Rank) -> Tensor:
+        shape = joint_shape(self, rank.score)
+        found = rank.score.new_full(shape, math.nan)
+        if not self.has_atoms and not any(each.ndim for each in self.tensors()):
+            ends = self._exact(found.new_tensor([-1.0, 1.0]))
+            spread = float(ends[1] - ends[0])
+            found = spread * lattice.interpolate(_key(self), lambda z: self._exact(z) / spread, _FIT, rank, [])
+        return patched(
+            found, found.isnan(), lambda at: self.at(shape, at)._exact(pick(rank.score, shape, at).expand(len(at)))
+        )
+
+    def _exact(self, score: Tensor) -> Tensor:
+        # The overall quantile lies among the components' own.
+        rank = Rank(score)
+        rank.offset = lattice.PAST_HEAD
+        own = [each.quantile(rank).double() for each in self.components]
+        low, high = functools.reduce(torch.minimum, own), functools.reduce(torch.maximum, own)
+        residual = residual_of(self, score, score.shape)
+        if not self.has_density and not any(isinstance(each, Mixture | Truncated) for each in self.components):
+            return roots.first_whole(residual, torch.floor((low + high) / 2))
+        return roots.solve(residual, low, high, tolerance=0 if self.has_atoms else 1e-13)
+
+
+def _key(family: Family) -> Hashable:
+    parts = family.components if isinstance(family, Mixture) else [family.whole] if isinstance(family, Truncated) else []
+    return type(family), *map(float, family.tensors()), *map(_key, parts)
+
+
+class Truncated(Family):
+    """Both ends are included."""
+
+    def __init__(self, distribution: Family, low: Tensor, high: Tensor) -> None:
+        self.whole, self.low, self.high = distribution, low, high
+        self.has_density, self.has_atoms = distribution.has_density, distribution.has_atoms
+        self.start, self.end = distribution.tails_below(low), distribution.tails(high)
+        self.log_kept = log_between(self.start, self.end)
+
+    def quantile(self, rank: Rank) -> Tensor:
+        kept = torch.exp(self.log_kept)
+        lower = torch.addcmul(torch.exp(self.start[0]), kept, rank.lower)
+        upper = torch.addcmul(torch.exp(self.end[1]), kept, rank.upper)
+        far = torch.minimum(lower, upper) < math.exp(UNDERFLOW)
+        x = self.whole.quantile(TailRank(lower.clamp(min=TINY), upper.clamp(min=TINY), rank.offset)).double()
+        x = patched(x, far, lambda at: self.at(x.shape, at)._far_quantile(rank.at(x.shape, at)).expand(len(at)))
+        if self.has_density:
+            return x.clamp(self.low, self.high)
+        # Rounding at an end can pick the value just outside it.
+        return torch.where(x < self.low, self.low.ceil(), torch.where(x > self.high, self.high.floor(), x))
+
+    def _far_quantile(self, rank: Rank) -> Tensor:
+        lower = _log_sum([self.start[0], self.log_kept + rank.log_lower])
+        upper = _log_sum([self.end[1], self.log_kept + rank.log_upper])
+        return self.whole.quantile(LogTailRank(lower, upper)).double()
+
+    def _within(self, tails: Tails, before: Tensor, after: Tensor) -> Tails:
+        lower, upper = log_between(self.start, tails), log_between(tails, self.end)
+        return ended(((lower - self.log_kept).clamp(max=0), (upper - self.log_kept).clamp(max=0)), before, after)
+
+    def tails(self, x: Tensor) -> Tails:
+        return self._within(self.whole.tails(x), x < self.low, x >= self.high)
+
+    def tails_below(self, x: Tensor) -> Tails:
+        return self._within(self.whole.tails_below(x), x <= self.low, x > self.high)
+
+    def _scaled(self, measure: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return (measure(x) - self.log_kept).masked_fill((x < self.low) | (x > self.high), -math.inf)
+
+    def log_density(self, x: Tensor) -> Tensor:
+        return self._scaled(self.whole.log_density, x)
+
+    def log_mass(self, x: Tensor) -> Tensor:
+        return self._scaled(self.whole.log_mass, x)

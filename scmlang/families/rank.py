@@ -1,0 +1,146 @@
+"""A unit's place in a distribution. Each family reads it in the form that is cheapest and exact for it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from scmlang.families import tails
+from scmlang.families.elementwise import Elementwise, lazy
+
+WORD_RANGE = 2**31
+_CENTRE = torch.tensor(-tails.BELOW_ONE, dtype=torch.float64, device="cpu")
+
+
+class Rank(Elementwise):
+    """A rank given by its standard normal score. Subclasses start from other forms."""
+
+    offset = 0
+    """Where its first element stands in its stream of noise."""
+
+    def __init__(self, score: Tensor) -> None:
+        self.score = score
+
+    @lazy
+    def lower(self) -> Tensor:
+        return tails.normal_lower(self.score)
+
+    @lazy
+    def upper(self) -> Tensor:
+        return tails.normal_lower(-self.score)
+
+    @lazy
+    def log_lower(self) -> Tensor:
+        return torch.special.log_ndtr(self.score)
+
+    @lazy
+    def log_upper(self) -> Tensor:
+        return torch.special.log_ndtr(-self.score)
+
+    @lazy
+    def side(self) -> Tensor:
+        """Negative in the lower half."""
+        return self.score
+
+    def logistic(self) -> Tensor:
+        return self.log_lower - self.log_upper
+
+    def gumbel(self) -> Tensor:
+        far = self.log_upper < -40
+        return -torch.where(far, self.log_upper, torch.log(-self.log_lower.masked_fill(far, -1.0)))
+
+    def normal(self, mean: Tensor, sd: Tensor) -> Tensor:
+        return torch.addcmul(mean, self.score, sd)
+
+
+class LogTailRank(Rank):
+    def __init__(self, log_lower: Tensor, log_upper: Tensor) -> None:
+        self.log_lower, self.log_upper = log_lower, log_upper
+
+    @lazy
+    def score(self) -> Tensor:  # type: ignore[override]
+        return tails.normal_score((self.log_lower, self.log_upper))
+
+
+class TailRank(Rank):
+    def __init__(self, lower: Tensor, upper: Tensor, offset: int) -> None:
+        self.lower, self.upper, self.offset = lower, upper, offset
+
+    @lazy
+    def side(self) -> Tensor:
+        return self.lower - self.upper
+
+    @lazy
+    def score(self) -> Tensor:  # type: ignore[override]
+        outer = torch.special.ndtri(torch.minimum(self.lower, self.upper))
+        return outer * (self.side < 0).to(outer.dtype).mul_(2).sub_(1)
+
+    @lazy
+    def log_lower(self) -> Tensor:
+        return torch.where(self.side < 0, torch.log(self.lower), torch.log1p(-self.upper.clamp(max=0.6)))
+
+    @lazy
+    def log_upper(self) -> Tensor:
+        return torch.where(self.side > 0, torch.log(self.upper), torch.log1p(-self.lower.clamp(max=0.6)))
+
+
+class UniformRank(Rank):
+    """Fresh noise: a multiple of 2^-53 in [0, 1), whose complement is therefore exact."""
+
+    def __init__(self, uniform: Tensor, offset: int = 0) -> None:
+        self.uniform, self.offset = uniform, offset
+
+    @lazy
+    def _half_score(self) -> Tensor:
+        return torch.add(_CENTRE, self.uniform, alpha=2).erfinv_()
+
+    @lazy
+    def score(self) -> Tensor:  # type: ignore[override]
+        return self._half_score * math.sqrt(2)
+
+    @lazy
+    def lower(self) -> Tensor:
+        return self.uniform.clamp(min=2**-54)
+
+    @lazy
+    def upper(self) -> Tensor:
+        return 1 - self.uniform
+
+    @lazy
+    def log_lower(self) -> Tensor:
+        return torch.log(self.lower)
+
+    @lazy
+    def log_upper(self) -> Tensor:
+        return torch.log(self.upper)
+
+    @lazy
+    def side(self) -> Tensor:
+        return self.uniform - 0.5
+
+    def logistic(self) -> Tensor:
+        return (self.lower / self.upper).log_()
+
+    def gumbel(self) -> Tensor:
+        return (-self.log_lower).log_().neg_()
+
+    def normal(self, mean: Tensor, sd: Tensor) -> Tensor:
+        return torch.addcmul(mean, self._half_score, sd, value=math.sqrt(2))
+
+
+class WordRank(UniformRank):
+    """Fresh noise that only picks among labels: whole numbers in a range of 2^31 about 0."""
+
+    def __init__(self, words: Tensor, offset: int = 0) -> None:
+        self.words, self.offset = words, offset
+
+    @lazy
+    def uniform(self) -> Tensor:  # type: ignore[override]
+        return self.words.double().add_(WORD_RANGE / 2 + 0.5).mul_(1 / WORD_RANGE)
+
+    @staticmethod
+    def first_word_from(lower: Tensor) -> Tensor:
+        """The first word whose uniform is at least `lower`."""
+        return (torch.ceil(lower * WORD_RANGE - 0.5) - WORD_RANGE / 2).to(torch.int32)

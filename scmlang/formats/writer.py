@@ -1,0 +1,113 @@
+"""Tables written a block at a time."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from scmlang import files
+from scmlang.errors import ScmError
+from scmlang.ir.types import Type
+
+STANDARD_OUTPUT = "-"
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_FORMULA = re.compile(r"'*(?:[=@\t\r]|[-+](?!(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$))")
+
+
+def as_text(text: str) -> str:
+    """A cell that a spreadsheet would run as a formula gets an apostrophe, which the reader takes off."""
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def require_table_name(path: str) -> None:
+    parquet = files.extension(path) == ".parquet" and not files.is_gzip(path)
+    if not (parquet or path == STANDARD_OUTPUT or files.extension(path) in _SEPARATORS):
+        raise ScmError(f"cannot write a table as {path}: use .csv, .tsv, .csv.gz or .parquet, or - for the screen")
+
+
+class TableWriter:
+    """`encode` may run on any thread; `write` takes its results in order."""
+
+    def __init__(self, file: BinaryIO, path: str, names: Sequence[str]) -> None:
+        self.file, self.names = file, list(names)
+        self.separator = _SEPARATORS.get(files.extension(path), ",")
+        self.is_text, self.compressed = files.extension(path) != ".parquet", files.is_gzip(path)
+        self.parquet: Any = None
+        self.waiting: list[pa.Table] = []
+        self.header: bytes = b""
+        if self.is_text:
+            line = io.StringIO()
+            csv.writer(line, delimiter=self.separator, lineterminator="\n").writerow(map(as_text, names))
+            self.header = self._packed(line.getvalue().encode())
+
+    def column(self, values: np.ndarray[Any, Any], type_: Type) -> pa.Array:
+        if not type_.labels:
+            return pa.array(values)
+        labels = [as_text(label) for label in type_.labels] if self.is_text else type_.label_values
+        return pa.DictionaryArray.from_arrays(values, pa.array(labels), safe=False)
+
+    def encode(self, columns: Sequence[pa.Array]) -> bytes | pa.Table:
+        table = pa.table(list(columns), names=self.names)
+        if not self.is_text:
+            return table
+
+        def text(quoting: str) -> bytes:
+            sink = pa.BufferOutputStream()
+            options = pa.csv.WriteOptions(include_header=False, batch_size=8192, delimiter=self.separator, quoting_style=quoting)
+            pa.csv.write_csv(table, sink, options)
+            return self._packed(sink.getvalue())
+
+        # Arrow quotes either all text or none, and refuses the latter where a cell needs quotes.
+        try:
+            return text("none")
+        except pa.ArrowInvalid:
+            return text("needed")
+
+    def _packed(self, content: Any) -> bytes:
+        return gzip.compress(content, compresslevel=1, mtime=0) if self.compressed else content
+
+    def write(self, encoded: bytes | pa.Table) -> None:
+        if self.is_text:
+            self.file.write(self.header)
+            self.file.write(encoded)
+            self.header = b""
+            return
+        self.waiting.append(encoded)
+        if sum(table.nbytes for table in self.waiting) > 2**25:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self.waiting:
+            return
+        import pyarrow.parquet
+
+        table = pa.concat_tables(self.waiting)
+        self.waiting.clear()
+        if self.parquet is None:
+            repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
+            self.parquet = pyarrow.parquet.ParquetWriter(self.file, table.schema, use_dictionary=repetitive)
+        self.parquet.write_table(table)
+
+
+@contextmanager
+def writing_table(path: str, names: Sequence[str]) -> Iterator[TableWriter]:
+    require_table_name(path)
+    with nullcontext(sys.stdout.buffer) if path == STANDARD_OUTPUT else files.replacing(path) as file:
+        writer = TableWriter(file, path, names)
+        try:
+            yield writer
+            writer.flush()
+        finally:
+            if writer.parquet is not None:
+                writer.parquet.close()
+        file.flush()

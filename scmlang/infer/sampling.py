@@ -1,0 +1,83 @@
+"""Ancestral sampling, a block of rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from scmlang.compile.evaluator import Evaluator
+from scmlang.compile.noise import NoiseStreams
+from scmlang.compile.plan import Plan
+from scmlang.compile.tensors import is_per_row
+from scmlang.errors import ScmError
+from scmlang.families.elementwise import LANES
+from scmlang.infer import parallel
+
+Result = TypeVar("Result")
+Values = Iterator[tuple[str, Tensor]]
+
+_BLOCK_ROWS = 2**16
+_BLOCK_NUMBERS = 2**23
+_WORTH_A_THREAD = 2**14
+
+
+def device_named(device: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device="cpu" if device is None else device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ScmError(f"the device {device!r} is not available: {str(error).splitlines()[0]}") from None
+
+
+def block_rows(width: int, device: torch.device) -> int:
+    """As many rows as keep a block in cache, or keep a GPU busy."""
+    rows = min(_BLOCK_ROWS, _BLOCK_NUMBERS // width) * (1 if device.type == "cpu" else 16)
+    return max(rows - rows % LANES, LANES)
+
+
+def padded(values: Tensor, rows: int) -> Tensor:
+    missing = rows - len(values)
+    return torch.cat([values, values[-1:].expand(missing, *values.shape[1:])]) if missing else values
+
+
+@dataclass(frozen=True)
+class Sampler:
+    plan: Plan
+    tensors: Mapping[str, Tensor]
+    seed: int
+    device: torch.device
+
+    def blocks(
+        self, rows: int, consume: Callable[[range, Values], Result], *, kept: int = 0, balance: bool = False
+    ) -> Generator[Result, None, None]:
+        """What `consume` makes of each block's rows and outputs. It keeps `kept` numbers for each row.
+
+        With `balance`, the blocks' size may depend on the number of cores.
+        """
+        tensors = self.plan.tensors_on(self.device, self.tensors)
+        size = block_rows(self.plan.width + kept, self.device)
+        if balance and rows >= 2 * _WORTH_A_THREAD:
+            cores = parallel.cores()
+            count = -(-rows // (size * cores)) * cores
+            size = min(size, max(_WORTH_A_THREAD, -(-rows // (count * LANES)) * LANES))
+
+        def work(first: int) -> Result:
+            span = range(first, min(first + size, rows))
+            return consume(span, self._values(span, tensors))
+
+        return parallel.in_order(work, range(0, rows, size))
+
+    def _values(self, span: range, tensors: Mapping[str, Tensor]) -> Values:
+        count = len(span)
+        batch = (count + -count % LANES,)
+        own = {
+            key: padded(tensor[span.start : span.stop], batch[0]) if is_per_row(key) else tensor
+            for key, tensor in tensors.items()
+        }
+        block = Evaluator(batch, self.device, NoiseStreams(self.seed, span.start, batch, self.device), own)
+        for name, value in self.plan.run(block):
+            yield name, value[:count] if count < batch[0] else value
+        block.raise_fault(count)

@@ -1,0 +1,2 @@
+x ~ Normal(0, 1)
+x ~ Normal(1, 1)

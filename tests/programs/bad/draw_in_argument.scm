@@ -1,0 +1,1 @@
+y ~ Normal(Normal(0, 1), 1)

@@ -1,0 +1,1 @@
+match ~ Bernoulli(0.5)

@@ -1,0 +1,2 @@
+x ~ Exponential(2)
+y ~ Gamma(2, 3)

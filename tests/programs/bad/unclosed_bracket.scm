@@ -1,0 +1,2 @@
+x ~ Normal(0, 1
+y ~ Normal(x, 1)

@@ -1,0 +1,152 @@
+import csv
+import io
+import json
+import runpy
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import scmlang
+
+ROOT = Path(__file__).parent.parent
+SMOKING = str(ROOT / "models/smoking.scm")
+COMMAND = [sys.executable, "-m", "scmlang"]
+
+
+def test_the_main_job(cli):
+    status, out, _ = cli("run", SMOKING, "--do", "smoking=0")
+    assert status == 0
+    actual, changed, difference, error = map(float, next(line for line in out.splitlines() if "cancer" in line).split()[1:])
+    assert (actual, changed, difference) == pytest.approx((0.17, 0.05, -0.12), abs=4 * error)
+    assert cli("run", SMOKING, "--do", "smoking=0").out == out
+
+
+def test_the_summary_is_that_of_the_rows(cli, write):
+    path = write("m.scm", "x ~ Normal(1e9, 1)\ns: {a, b, c} ~ Categorical(logits=[0, x - 1e9, 1])\nv: real[2] ~ Normal(x, 1)")
+    result = json.loads(cli("run", path, "--do", "x += 1", "-n", 150_000, "--seed", 3, "--json").out)
+    model = scmlang.load(path)
+    actual, changed = (pd.get_dummies(each.sample(150_000, seed=3), dtype=float) for each in (model, model.do("x += 1")))
+    assert len(result["summary"]) == 6
+    for line in result["summary"]:
+        column = "_".join(filter(None, [line["variable"], line["label"]]))
+        for key, rows in {"actual": actual, "changed": changed, "difference": changed - actual}.items():
+            assert line[key]["mean"] == pytest.approx(rows[column].mean(), rel=1e-12)
+            assert line[key]["stderr"] == pytest.approx(rows[column].sem(), rel=1e-6, abs=1e-12)
+
+
+def test_heavy_tails_are_flagged(cli, write):
+    out = cli("run", write("m.scm", "wild ~ Cauchy(0, 1)\ntame ~ LogNormal(0, 1)")).out
+    assert [line.split()[0] for line in out.splitlines() if "*" in line] == ["wild", "*"]
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.CSV.gz", "rows.tsv", "rows.parquet"])
+def test_written_rows_are_those_of_the_changed_world(cli, tmp_path, name):
+    model, path = ROOT / "tests/programs/good/labels.scm", tmp_path / name
+    assert cli("run", model, "--do", "region=<5", "-n", 70_000, "--seed", 1, "-o", path).status == 0
+    rows = pd.read_parquet(path) if "parquet" in name else pd.read_csv(path, sep="\t" if "tsv" in name else ",")
+    assert rows.astype(str).equals(scmlang.load(model).do(region="<5").sample(70_000, seed=1).astype(str))
+
+
+def test_written_rows_get_a_fresh_seed_and_report_it(cli):
+    first, second = (cli("run", SMOKING, "-n", 5, "-o", "-", "--json") for _ in range(2))
+    assert first.out != second.out
+    assert cli("run", SMOKING, "-n", 5, "-o", "-", "--seed", json.loads(first.err)["seed"]).out == first.out
+
+
+def test_text_stays_text(cli, write):
+    path = write("m.scm", '`=1+1`: {"@SUM(A1)", "a,\\"b", "[bold]"} ~ Categorical(0.4, 0.3, 0.3)\nn: {-1} = -1')
+    _, out, err = cli("run", path, "-n", 99, "-o", "-")
+    header, *rows = csv.reader(io.StringIO(out))
+    assert header == ["'=1+1", "n"]
+    assert set(map(tuple, rows)) == {("'@SUM(A1)", "-1"), ('a,"b', "-1"), ("[bold]", "-1")}
+    assert "=1+1 = [bold]" in err
+
+
+def test_set_and_names_with_spaces(cli, write):
+    path = write("m.scm", "const k = 1\n`Ad Spend` ~ Normal(0, 1)\ny = k * `Ad Spend`")
+    result = json.loads(cli("run", path, "--set", "k=3", "--do", "Ad Spend=2", "--json").out)
+    assert result["summary"][1]["changed"]["mean"] == 6
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["run", "nowhere.scm"], "cannot read nowhere.scm"),
+        (["run", "models"], "cannot read models"),
+        (["run", SMOKING, "--do", "smokng=0"], "did you mean `smoking`"),
+        (["run", SMOKING, "--do", "smoking=2"], "must be 0 or 1"),
+        (["run", SMOKING, "--do", "ban", "--do", "smoking=1"], "set twice"),
+        (["run", SMOKING, "--set", "smoking=1"], "use --do"),
+        (["run", SMOKING, "-n", "0"], "number of rows"),
+        (["run", SMOKING, "--seed", "-1"], "the seed"),
+        (["run", SMOKING, "-o", "rows.xyz"], "use .csv"),
+        (["run", SMOKING, "-o", "no/such/folder.csv"], "cannot write"),
+        (["run", SMOKING, "--device", "abacus"], "not available"),
+        (["convert", SMOKING, SMOKING], "would replace an input"),
+        (["draw", SMOKING, "-o", "picture.bmp"], "use the extension"),
+        (["check", "tests/programs/bad/many_errors.scm"], "many_errors.scm:4:"),
+    ],
+)
+def test_a_mistake_exits_with_2(cli, args, message):
+    status, out, err = cli(*args)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_a_failed_run_keeps_the_old_file(cli, write, tmp_path):
+    model, old = write("m.scm", "x ~ Normal(4.5, 1)\ny = log(x)"), write("rows.csv", "old")
+    assert cli("run", model, "-n", 10**7, "--seed", 0, "-o", old).status == 2
+    assert old.read_text() == "old"
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing(tmp_path, stop):
+    command = [*COMMAND, "run", SMOKING, "-n", str(10**11), "-o", tmp_path / "rows.csv"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        while not any(path.stat().st_size for path in tmp_path.iterdir()) and process.poll() is None:
+            time.sleep(0.02)
+        process.send_signal(stop)
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode == 128 + stop
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_closed_pipe_is_quiet():
+    command = [*COMMAND, "run", SMOKING, "-n", str(10**11), "-o", "-"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"u,genotype,smoking,tar,cancer\n"
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_check_and_draw_need_no_torch():
+    script = f"""
+import sys
+from scmlang.cli import invoke
+assert invoke(["check", {SMOKING!r}]) == 0
+assert "numpy" not in sys.modules
+assert invoke(["draw", {SMOKING!r}, "--do", "ban"]) == 0
+assert "torch" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("models/*.scm")), ids=lambda path: path.stem)
+def test_every_model_runs(cli, path):
+    status, out, _ = cli("run", path, "-n", 2000)
+    assert status == 0
+    assert all(name in out for name in scmlang.load(path).variables)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_every_example_runs(path, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(path), run_name="__main__")
+    assert capsys.readouterr().out
