@@ -17,7 +17,9 @@ class Row(NamedTuple):
     peers: dict[str, float]
 
     def __str__(self) -> str:
-        peers = ", ".join(f"{name} {shown(time)}" for name, time in sorted(self.peers.items(), key=lambda item: item[1]))
+        peers = ", ".join(
+            f"{name} {shown(time)}" for name, time in sorted(self.peers.items(), key=lambda item: item[1])
+        )
         return f"| {self.work} | {shown(self.ours)} | {peers} | {min(self.peers.values()) / self.ours:.3g}x |"
 
 

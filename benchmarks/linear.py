@@ -19,7 +19,9 @@ class Linear:
     def __init__(self, size: int = 50, seed: int = 0) -> None:
         random = np.random.default_rng(seed)
         self.weights = {
-            f"x{at}": {f"x{parent}": float(random.uniform(-0.8, 0.8)) for parent in random.choice(at, min(at, 3), False)}
+            f"x{at}": {
+                f"x{parent}": float(random.uniform(-0.8, 0.8)) for parent in random.choice(at, min(at, 3), False)
+            }
             for at in range(size)
         }
         self.graph = nx.DiGraph([(parent, child) for child, own in self.weights.items() for parent in own])
@@ -30,7 +32,9 @@ class Linear:
 
     def pgmpy(self) -> LinearGaussianBayesianNetwork:
         network = LinearGaussianBayesianNetwork(list(self.graph.edges))
-        network.add_cpds(*(LinearGaussianCPD(name, [0.5, *own.values()], 1, list(own)) for name, own in self.weights.items()))
+        network.add_cpds(
+            *(LinearGaussianCPD(name, [0.5, *own.values()], 1, list(own)) for name, own in self.weights.items())
+        )
         return network
 
     def pyro(self, rows: int) -> dict[str, torch.Tensor]:
@@ -45,6 +49,8 @@ class Linear:
         model = gcm.InvertibleStructuralCausalModel(self.graph)
         for name, own in self.weights.items():
             noise = gcm.ScipyDistribution(stats.norm)
-            model.set_causal_mechanism(name, gcm.AdditiveNoiseModel(gcm.ml.create_linear_regressor(), noise) if own else noise)
+            model.set_causal_mechanism(
+                name, gcm.AdditiveNoiseModel(gcm.ml.create_linear_regressor(), noise) if own else noise
+            )
         gcm.fit(model, data)
         return model

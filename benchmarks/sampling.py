@@ -109,7 +109,11 @@ def linear(networks: Path | None) -> Iterator[Row]:
 
 def mixed(networks: Path | None) -> Iterator[Row]:
     model = scmlang.loads(MIXED)
-    yield compare("1M rows, 11 nonlinear variables of mixed families", lambda: model.sample(ROWS), {"Pyro": lambda: pyro_mixed(ROWS)})
+    yield compare(
+        "1M rows, 11 nonlinear variables of mixed families",
+        lambda: model.sample(ROWS),
+        {"Pyro": lambda: pyro_mixed(ROWS)},
+    )
 
 
 def discrete(networks: Path | None) -> Iterator[Row]:
@@ -122,12 +126,19 @@ def loading(networks: Path | None) -> Iterator[Row]:
     if networks:
         with tempfile.TemporaryDirectory() as folder:
             path = unpacked(networks, "pigs", folder)
-            yield compare("Loading pigs.bif", lambda: scmlang.load(path), {"pgmpy": lambda: BIFReader(path).get_model()})
+            yield compare(
+                "Loading pigs.bif", lambda: scmlang.load(path), {"pgmpy": lambda: BIFReader(path).get_model()}
+            )
 
 
 def start_up(networks: Path | None) -> Iterator[Row]:
     torch_alone = {"`import torch`": best_time(process("-c", "import torch"))}
-    commands = {"run --do": ("run", SMOKING, "--do", "smoking=0"), "run": ("run", SMOKING), "check": ("check", SMOKING), "--help": ("--help",)}
+    commands = {
+        "run --do": ("run", SMOKING, "--do", "smoking=0"),
+        "run": ("run", SMOKING),
+        "check": ("check", SMOKING),
+        "--help": ("--help",),
+    }
     for name, args in commands.items():
         yield Row(f"`scmlang {name}`, whole process", best_time(process("-m", "scmlang", *args)), torch_alone)
 

@@ -57,7 +57,9 @@ def _rows(values: Any, variable: Variable) -> Tensor:
     return torch.tensor([code_of[label] for label in labels], dtype=torch.float64)
 
 
-def intervention(actions: Sequence[Action], fragments: Fragments, serial: int) -> tuple[Intervention, dict[str, Tensor]]:
+def intervention(
+    actions: Sequence[Action], fragments: Fragments, serial: int
+) -> tuple[Intervention, dict[str, Tensor]]:
     """The settings, and the tensors that they read. `serial` tells these tensors from those of an earlier `do`."""
     variables = fragments.names.variables
     texts, settings, tensors = [], [], {}

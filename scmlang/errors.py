@@ -60,8 +60,7 @@ class Span(NamedTuple):
 
 def _columns(text: str) -> int:
     return sum(
-        0 if unicodedata.category(char) == "Mn" else 1 + (unicodedata.east_asian_width(char) in "WF")
-        for char in text
+        0 if unicodedata.category(char) == "Mn" else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text
     )
 
 

@@ -49,7 +49,9 @@ def loads(text: str, *, set: Mapping[str, Any] | None = None) -> ProbabilisticMo
 
 
 def _overrides(values: Mapping[str, Any] | None) -> list[Source]:
-    return [Source("set", f"{show_name(name)} = {arguments.value_text(value)}") for name, value in (values or {}).items()]
+    return [
+        Source("set", f"{show_name(name)} = {arguments.value_text(value)}") for name, value in (values or {}).items()
+    ]
 
 
 class ProbabilisticModel(nn.Module):
@@ -69,7 +71,7 @@ class ProbabilisticModel(nn.Module):
             kept = base.cpds[name] if base else None
             return kept if kept and kept.holds_in(self._variables) else ParametricCPD(self._variables, name, tensors)
 
-        self.cpds: Named[nn.Module] = Named({name: cpd(name) for name in self.variables})
+        self.cpds: Named[ParametricCPD] = Named({name: cpd(name) for name in self.variables})
 
     @lazy
     def variables(self) -> Mapping[str, Variable]:
@@ -100,7 +102,12 @@ class ProbabilisticModel(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name not in derived}
 
     def sample(
-        self, n: int | None = None, seed: int | None = None, *, dtype: Any = None, device: str | torch.device | None = None
+        self,
+        n: int | None = None,
+        seed: int | None = None,
+        *,
+        dtype: Any = None,
+        device: str | torch.device | None = None,
     ) -> pd.DataFrame:
         """`n` units, a row each. The seed, fresh unless given, is in the frame's `attrs["seed"]`."""
         rows = common_rows(self._supplied, None if n is None else row_count(n))

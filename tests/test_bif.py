@@ -35,7 +35,11 @@ def test_rows_hold_their_probabilities(write):
 )
 def test_dialects_agree(write, block):
     expected = scmlang.load(write("net.bif", HEAD + ROWS)).sample(2000, seed=0)
-    assert scmlang.load(write("other.bif.gz", gzip.compress((HEAD + block).encode()))).sample(2000, seed=0).equals(expected)
+    assert (
+        scmlang.load(write("other.bif.gz", gzip.compress((HEAD + block).encode())))
+        .sample(2000, seed=0)
+        .equals(expected)
+    )
 
 
 def test_states_may_hold_spaces(write):
@@ -71,7 +75,9 @@ def test_faults_are_located(write, old, new, message):
 
 
 def test_public_networks_convert_to_the_same_model(public_data, tmp_path, cli):
-    paths = [path for path in sorted(public_data.glob("networks/*")) if ".bif" in path.suffixes and "munin" not in path.name]
+    paths = [
+        path for path in sorted(public_data.glob("networks/*")) if ".bif" in path.suffixes and "munin" not in path.name
+    ]
     assert len(paths) >= 10
     for path in paths:
         assert cli("convert", path, tmp_path / "net.scm").status == 0
@@ -84,4 +90,6 @@ def test_public_networks_convert_to_the_same_model(public_data, tmp_path, cli):
 def test_a_flat_table_has_the_childs_state_slowest(public_data):
     model = scmlang.load(public_data / "networks/javabayes_dog.bif")
     for out, chance in ((True, 0.6), (False, 0.05)):
-        assert (model.do(family_out=out).sample(50_000, seed=0)["light_on"] == "true").mean() == pytest.approx(chance, abs=0.01)
+        assert (model.do(family_out=out).sample(50_000, seed=0)["light_on"] == "true").mean() == pytest.approx(
+            chance, abs=0.01
+        )

@@ -21,16 +21,22 @@ COMMAND = [sys.executable, "-m", "scmlang"]
 def test_the_main_job(cli):
     status, out, _ = cli("run", SMOKING, "--do", "smoking=0")
     assert status == 0
-    actual, changed, difference, error = map(float, next(line for line in out.splitlines() if "cancer" in line).split()[1:])
+    actual, changed, difference, error = map(
+        float, next(line for line in out.splitlines() if "cancer" in line).split()[1:]
+    )
     assert (actual, changed, difference) == pytest.approx((0.17, 0.05, -0.12), abs=4 * error)
     assert cli("run", SMOKING, "--do", "smoking=0").out == out
 
 
 def test_the_summary_is_that_of_the_rows(cli, write):
-    path = write("m.scm", "x ~ Normal(1e9, 1)\ns: {a, b, c} ~ Categorical(logits=[0, x - 1e9, 1])\nv: real[2] ~ Normal(x, 1)")
+    path = write(
+        "m.scm", "x ~ Normal(1e9, 1)\ns: {a, b, c} ~ Categorical(logits=[0, x - 1e9, 1])\nv: real[2] ~ Normal(x, 1)"
+    )
     result = json.loads(cli("run", path, "--do", "x += 1", "-n", 150_000, "--seed", 3, "--json").out)
     model = scmlang.load(path)
-    actual, changed = (pd.get_dummies(each.sample(150_000, seed=3), dtype=float) for each in (model, model.do("x += 1")))
+    actual, changed = (
+        pd.get_dummies(each.sample(150_000, seed=3), dtype=float) for each in (model, model.do("x += 1"))
+    )
     assert len(result["summary"]) == 6
     for line in result["summary"]:
         column = "_".join(filter(None, [line["variable"], line["label"]]))
@@ -109,7 +115,9 @@ def test_a_failed_run_keeps_the_old_file(cli, write, tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing(tmp_path, stop):
     command = [*COMMAND, "run", SMOKING, "-n", str(10**11), "-o", tmp_path / "rows.csv"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
         while not any(path.stat().st_size for path in tmp_path.iterdir()) and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(stop)

@@ -6,7 +6,7 @@ import pytest
 
 import scmlang
 
-ODD = ['<b>x</b>', 'a"];b', "\\N & &amp;", "a:b", "end", "node", "n0_", "%%{init}%%"]
+ODD = ["<b>x</b>", 'a"];b', "\\N & &amp;", "a:b", "end", "node", "n0_", "%%{init}%%"]
 
 
 def test_dot_shows_kinds_weights_and_interventions(cli):
@@ -24,7 +24,10 @@ def test_only_linear_edges_have_weights(cli, write):
     assert [graph.get_edge(name, "y").attr["label"].strip() for name in "abcd"] == ["3", "-1.5", "", "2"]
 
 
-@pytest.mark.parametrize(("name", "start"), [("g.svg", b"<?xml"), ("g.PNG", b"\x89PNG"), ("g.pdf", b"%PDF"), ("g.dot", b"digraph"), ("g.mmd", b"flowchart")])
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("g.svg", b"<?xml"), ("g.PNG", b"\x89PNG"), ("g.pdf", b"%PDF"), ("g.dot", b"digraph"), ("g.mmd", b"flowchart")],
+)
 def test_each_format_needs_no_graphviz_on_the_path(cli, tmp_path, monkeypatch, name, start):
     monkeypatch.setenv("PATH", "")
     assert cli("draw", "models/smoking.scm", "-o", tmp_path / name).status == 0
@@ -32,7 +35,9 @@ def test_each_format_needs_no_graphviz_on_the_path(cli, tmp_path, monkeypatch, n
 
 
 def test_names_stay_text(tmp_path):
-    model = scmlang.loads("\n".join(f"`{name}` = `{before}`" for before, name in zip(["root", *ODD], ODD, strict=False)) + "\nroot")
+    model = scmlang.loads(
+        "\n".join(f"`{name}` = `{before}`" for before, name in zip(["root", *ODD], ODD, strict=False)) + "\nroot"
+    )
     texts = ElementTree.fromstring(model._repr_svg_()).iter("{http://www.w3.org/2000/svg}text")
     assert {text.text.strip() for text in texts} == {*ODD, "root", "1"}
     model.draw(tmp_path / "g.mmd")

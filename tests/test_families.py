@@ -142,7 +142,9 @@ def test_tails_and_density(text):
         assert family.log_mass(tensor(x)).exp().max() == 0
     else:
         np.testing.assert_allclose(family.log_mass(tensor(x)).exp(), truth.pmf(x), rtol=1e-8)
-        np.testing.assert_allclose(family.tails_below(tensor(x))[0].exp(), truth.cdf(np.ceil(x) - 1), rtol=1e-8, atol=1e-300)
+        np.testing.assert_allclose(
+            family.tails_below(tensor(x))[0].exp(), truth.cdf(np.ceil(x) - 1), rtol=1e-8, atol=1e-300
+        )
 
 
 @every_case
@@ -182,7 +184,12 @@ def mp_tail(value):
         (make("Poisson", rate=3000), 5, 0, mpmath.gammainc(6, 3000, regularized=True)),
         (make("Beta", a=700, b=30), 0.1, 0, mpmath.betainc(700, 30, 0, 0.1, regularized=True)),
         (make("Binomial", n=2000, p=0.1), 1500, 1, mpmath.betainc(1501, 500, 0, 0.1, regularized=True)),
-        (make("StudentT", df=300, loc=0, scale=1), -500, 0, mpmath.betainc(150, 0.5, 0, 300 / 250300, regularized=True) / 2),
+        (
+            make("StudentT", df=300, loc=0, scale=1),
+            -500,
+            0,
+            mpmath.betainc(150, 0.5, 0, 300 / 250300, regularized=True) / 2,
+        ),
         (make("Normal", mean=0, sd=1), 50, 1, mpmath.ncdf(-50)),
         (make("HalfNormal", sd=1), 50, 1, 2 * mpmath.ncdf(-50)),
         (make("Gumbel", loc=0, scale=1), 900, 1, mpmath.exp(-900)),
@@ -201,8 +208,14 @@ def test_tails_past_underflow(family, x, side, expected):
         ("Beta(exp(a), 3)", lambda a, b: stats.beta(np.exp(a), 3)),
         ("Beta(exp(a), exp(1 + b / 4))", lambda a, b: stats.beta(np.exp(a), np.exp(1 + b / 4))),
         ("Poisson(exp(5 * a))", lambda a, b: stats.poisson(np.exp(5 * a))),
-        ("Binomial(floor(9 + 9 * b), logit=3 * a)", lambda a, b: stats.binom(np.floor(9 + 9 * b), special.expit(3 * a))),
-        ("NegativeBinomial(mean=exp(2 + a), dispersion=exp(b))", lambda a, b: stats.nbinom(np.exp(b), special.expit(b - 2 - a))),
+        (
+            "Binomial(floor(9 + 9 * b), logit=3 * a)",
+            lambda a, b: stats.binom(np.floor(9 + 9 * b), special.expit(3 * a)),
+        ),
+        (
+            "NegativeBinomial(mean=exp(2 + a), dispersion=exp(b))",
+            lambda a, b: stats.nbinom(np.exp(b), special.expit(b - 2 - a)),
+        ),
         ("Truncated(Normal(40 * a, 1), low=0)", lambda a, b: stats.truncnorm(-40 * a, np.inf, 40 * a)),
         ("Bernoulli(logit=3 * a)", lambda a, b: stats.bernoulli(special.expit(3 * a))),
     ],

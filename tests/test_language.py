@@ -55,7 +55,10 @@ def expressions(names):
         ("(if x > 0.1 then {0} else {1})", "np.where(x > 0.1, {0}, {1})"),
         ("(if not b or x < 0 and b then {0} else {1})", "np.where((b == 0) | (x < 0), {0}, {1})"),
         ("match b {{ 0: {0}, _: {1} }}", "np.where(b == 0, {0}, {1})"),
-        ("match (k, b) {{ 2, 1: {0}, 0, _: {1}, _: {2} }}", "np.where((k == 2) & (b == 1), {0}, np.where(k == 0, {1}, {2}))"),
+        (
+            "match (k, b) {{ 2, 1: {0}, 0, _: {1}, _: {2} }}",
+            "np.where((k == 2) & (b == 1), {0}, np.where(k == 0, {1}, {2}))",
+        ),
         ("[{0}, {1}, {2}][k]", "np.choose(k, np.broadcast_arrays({0}, {1}, {2}, x)[:3])"),
         ("sum([{0}, {1}] * {2})", "(({0} + {1}) * {2})"),
     )
@@ -84,7 +87,9 @@ def test_random_expressions_print_back_and_agree_with_numpy(first, second):
 @given(st.text(st.characters(exclude_categories=["Cc", "Cs"]), min_size=1, max_size=8))
 def test_any_name_and_label_prints_back(text):
     name, label = text.replace("`", "``"), text.replace("\\", "\\\\").replace('"', '\\"')
-    first = program(f'`{name}`: {{"{label}", "the other"}} ~ Categorical(0.5, 0.5)\n`the reader` = `{name}` == "{label}"')
+    first = program(
+        f'`{name}`: {{"{label}", "the other"}} ~ Categorical(0.5, 0.5)\n`the reader` = `{name}` == "{label}"'
+    )
     assert first.variables[text].type.labels[0] == text
     assert program(show_program(first)) == first
 

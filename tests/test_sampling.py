@@ -69,7 +69,9 @@ def test_an_edit_leaves_what_it_does_not_reach():
 
 
 def test_noises_are_independent_across_names_components_and_seeds():
-    model = scmlang.loads("x: real[2] ~ Normal(0, 1)\ny ~ Normal(0, 1)\nz = Normal(0, 1) - Normal(0, 1)\nb ~ Bernoulli(0.5)")
+    model = scmlang.loads(
+        "x: real[2] ~ Normal(0, 1)\ny ~ Normal(0, 1)\nz = Normal(0, 1) - Normal(0, 1)\nb ~ Bernoulli(0.5)"
+    )
     rows = pd.concat([model.sample(100_000, seed=seed) for seed in (0, 1)], axis=1)
     assert np.abs(rows.corr().to_numpy() - np.eye(10)).max() < 0.015
     assert rows.iloc[:, 3].var() == pytest.approx(2, rel=0.02)
@@ -96,7 +98,9 @@ def test_threads_can_share_a_model():
 
 
 def test_column_types():
-    model = scmlang.loads('b ~ Bernoulli(0.5)\nk ~ Poisson(2)\nx ~ Normal(0, 1)\ng: {3, 1} = 1\ns: {b, "None"} = "None"')
+    model = scmlang.loads(
+        'b ~ Bernoulli(0.5)\nk ~ Poisson(2)\nx ~ Normal(0, 1)\ng: {3, 1} = 1\ns: {b, "None"} = "None"'
+    )
     rows = model.sample(4, seed=0, dtype=torch.float32)
     assert list(map(str, rows.dtypes)) == ["int64", "int64", "float32", "category", "category"]
     assert rows["g"].tolist() == [1] * 4
@@ -168,7 +172,10 @@ def test_each_form_of_intervention(action, expected):
     np.testing.assert_allclose(rows["y"] - 3 * rows["x"], ACTUAL["y"] - 3 * ACTUAL["x"], atol=1e-12)
 
 
-@pytest.mark.parametrize(("action", "name", "noise"), [("x = Normal(0, 1)", "x", RANK), ("y ~ Normal(0, 1)", "y", ACTUAL["y"] - 3 * ACTUAL["x"])])
+@pytest.mark.parametrize(
+    ("action", "name", "noise"),
+    [("x = Normal(0, 1)", "x", RANK), ("y ~ Normal(0, 1)", "y", ACTUAL["y"] - 3 * ACTUAL["x"])],
+)
 def test_fresh_noise_is_fresh(action, name, noise):
     assert abs(BASE.do(action).sample(200, seed=0)[name].corr(noise)) < 0.25
 
@@ -235,7 +242,9 @@ def test_only_units_that_were_asked_for_are_checked():
 
 
 def test_only_the_branch_taken_is_checked_or_has_a_gradient():
-    model = scmlang.loads("param k = 2\nx\ny = if x > 0 then sqrt(k * x) + log(x) else k * x\nz ~ if x > 0 then Normal(0, x) else 0")
+    model = scmlang.loads(
+        "param k = 2\nx\ny = if x > 0 then sqrt(k * x) + log(x) else k * x\nz ~ if x > 0 then Normal(0, x) else 0"
+    )
     x = torch.tensor([-1.0, 2.0], requires_grad=True)
     model({"x": x})["y"].sum().backward()
     assert x.grad.tolist() == pytest.approx([2, 1])
@@ -259,7 +268,10 @@ def test_a_model_is_an_ordinary_module():
     np.testing.assert_allclose(cpd({"z": torch.ones(200)}, seed=0).detach(), 2 + RANK)
 
 
-@pytest.mark.parametrize("text", ["# Kept.\nparam a = 1  # also kept\nx ~ Normal(a, 1)", "for t in 0..1 { param a[t] = 1 }\nx ~ Normal(a[0], 1)"])
+@pytest.mark.parametrize(
+    "text",
+    ["# Kept.\nparam a = 1  # also kept\nx ~ Normal(a, 1)", "for t in 0..1 { param a[t] = 1 }\nx ~ Normal(a[0], 1)"],
+)
 def test_save_keeps_values_interventions_and_comments(text, tmp_path):
     model = scmlang.loads(text).do("x += Normal(0, 1)").do("x *= 2")
     with torch.no_grad():

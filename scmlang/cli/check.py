@@ -33,7 +33,10 @@ def check(model: options.Model, set_: options.Set = None, as_json: options.Json 
     if as_json:
         print(json.dumps({"ok": True, "errors": [], "variables": len(variables), "edges": edges}, indent=2))
         return
-    parts = [counted(len(variables), "variable") + f" ({bare:,} with no mechanism)" * bool(bare), counted(edges, "edge")]
+    parts = [
+        counted(len(variables), "variable") + f" ({bare:,} with no mechanism)" * bool(bare),
+        counted(edges, "edge"),
+    ]
     if program.interventions:
         parts.append(counted(len(program.interventions), "intervention"))
     if program.queries:

@@ -41,7 +41,9 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else "?" for char in text)
 
 
-def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], file: TextIO, left: Sequence[int] = (0,)) -> None:
+def print_table(
+    headers: Sequence[str], rows: Sequence[Sequence[str]], file: TextIO, left: Sequence[int] = (0,)
+) -> None:
     """`left` lists the columns of text; the others hold numbers."""
     cells = [[printable(cell) for cell in row] for row in (headers, *rows)]
     if len(rows) > _RICH_ROWS:

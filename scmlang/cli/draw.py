@@ -1,6 +1,9 @@
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +12,19 @@ import typer
 
 from scmlang.cli import options
 from scmlang.errors import ScmError
+
+
+@contextmanager
+def _without_engine_chatter() -> Iterator[None]:
+    """The bundled layout engine warns about the system's font settings, straight to the file descriptor."""
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def draw(
@@ -44,12 +60,15 @@ def draw(
     if format_ not in (None, *render.FORMATS.values()):
         raise ScmError(f"unknown format `{format_}`: use dot, mermaid, svg, png or pdf")
     if output in (None, "-"):
-        sys.stdout.buffer.write(render.render(picture, format_ or "dot"))
+        with _without_engine_chatter():
+            content = render.render(picture, format_ or "dot")
+        sys.stdout.buffer.write(content)
         if sys.stdout.isatty() and not format_:
             print(f"For a picture, add -o {Path(model).stem}.svg", file=sys.stderr)
         return
     assert output
     if format_ and format_ != render.format_of(output):
         raise ScmError(f"--format {format_} does not match the extension of {output}")
-    render.save(picture, output)
+    with _without_engine_chatter():
+        render.save(picture, output)
     print(f"wrote {output}", file=sys.stderr)

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
@@ -11,6 +11,7 @@ from scmlang.errors import counted
 from scmlang.seeds import ANSWER_SEED, row_count, seed_or_fresh
 
 if TYPE_CHECKING:
+    from scmlang.formats.writer import TableWriter
     from scmlang.infer.summary import Figures, Line
 
 
@@ -19,7 +20,9 @@ def run(
     do: options.Do = None,
     set_: options.Set = None,
     rows: Annotated[int, typer.Option("-n", "--rows", metavar="N", help="How many units to simulate.")] = 100_000,
-    seed: Annotated[int | None, typer.Option(metavar="S", help="Fixed for a summary, and fresh with -o, unless given.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="S", help="Fixed for a summary, and fresh with -o, unless given.")
+    ] = None,
     output: Annotated[
         str | None, typer.Option("-o", "--output", metavar="OUT", help="Write the rows: .csv, .tsv, .parquet or -.")
     ] = None,
@@ -57,7 +60,7 @@ def run(
 
     simulation = Simulation(worlds, shown)
     sampler = Sampler(simulation.plan, starting_parameters(program.variables), seed, device_named(device))
-    writing = nullcontext()
+    writing: AbstractContextManager[TableWriter | None] = nullcontext()
     if output:
         from scmlang.formats.writer import writing_table
 
@@ -80,11 +83,17 @@ def _print_summary(lines: list[Line], file: TextIO) -> None:
     for variable, label, actual, changed, difference in lines:
         name = variable if label is None else f"{variable} = {label}"
         if changed and difference:
-            table.append([name, mean(actual), mean(changed), mean(difference, True), display.error_text(difference.stderr)])
+            table.append(
+                [name, mean(actual), mean(changed), mean(difference, True), display.error_text(difference.stderr)]
+            )
         else:
             spread = [None if label else actual.sd, actual.min, actual.max]
             table.append([name, mean(actual), display.error_text(actual.stderr), *map(display.number, spread)])
-    headers = ["actual", "changed", "difference", "std. error"] if lines[0].changed else ["mean", "std. error", "sd", "min", "max"]
+    headers = (
+        ["actual", "changed", "difference", "std. error"]
+        if lines[0].changed
+        else ["mean", "std. error", "sd", "min", "max"]
+    )
     print(file=file)
     display.print_table(["variable", *headers], table, file)
     if any(figures and figures.heavy_tails for line in lines for figures in line[2:]):

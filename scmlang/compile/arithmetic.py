@@ -34,6 +34,7 @@ from scmlang.ir.signatures import Range
 from scmlang.ir.types import Shape, Type
 
 _HUGE = sys.float_info.max
+_RULES = {kind: f"_{kind.__name__}" for kind in Expr.__subclasses__()}
 
 
 def range_of(type_: Type) -> Range:
@@ -48,10 +49,11 @@ class Arithmetic(Block):
     """Finite values may be held as bools or integers; `number` gives any value as float64."""
 
     def value(self, node: Expr) -> Tensor:
-        return getattr(self, "_" + type(node).__name__)(node)
+        return getattr(self, _RULES[type(node)])(node)
 
     def number(self, node: Expr, shape: Shape = ()) -> Tensor:
-        return self.aligned(as_number(self.value(node)), node.type.shape, shape)
+        value = as_number(self.value(node))
+        return self.aligned(value, node.type.shape, shape) if shape else value
 
     @staticmethod
     def aligned(value: Tensor, own: Shape, shape: Shape) -> Tensor:
@@ -87,7 +89,8 @@ class Arithmetic(Block):
         return self.constants[id(node)]
 
     def _Ref(self, node: Ref) -> Tensor:
-        return self.shielded(self.values[node.name], node.type.shape)
+        value = self.values[node.name]
+        return self.shielded(value, node.type.shape) if self.branches else value
 
     def shielded(self, value: Tensor, shape: Shape) -> Tensor:
         """The value, with no gradient from units that do not take the current branch."""
@@ -110,8 +113,12 @@ class Arithmetic(Block):
         total = self.number(node.args[0], shape)
         if node.weights[0] != 1:
             total = total * node.weights[0]
+        own = False
         for term, weight in zip(node.args[1:], node.weights[1:], strict=True):
-            total = torch.add(total, self.number(term, shape), alpha=weight)
+            value = self.number(term, shape)
+            in_place = own and value.shape == total.shape
+            total = total.add_(value, alpha=weight) if in_place else torch.add(total, value, alpha=weight)
+            own = True
         return total
 
     def _Product(self, node: Product) -> Tensor:

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from scmlang.compile.arithmetic import Arithmetic, range_of
 from scmlang.compile.operations import all_finite, as_number
-from scmlang.families import FAMILIES, Categorical, Family, Mixture, Truncated
-from scmlang.families.finite import RankTable
+from scmlang.families import FAMILIES
+from scmlang.families.composite import Mixture, Truncated
+from scmlang.families.family import Family
+from scmlang.families.finite import Categorical, RankTable
 from scmlang.families.rank import Rank
 from scmlang.ir import signatures
 from scmlang.ir.nodes import Const, Dist, Draw, Expr, Lookup, Measure, Noise, Table
@@ -48,9 +50,7 @@ class Evaluator(Arithmetic):
     def rank(self, node: Expr, shape: Shape = ()) -> Rank:
         if not isinstance(node, Noise) or (shape and not node.type.shape):
             return Rank(self.number(node, shape))
-        if node not in self.ranks:
-            self.ranks[node] = self.noise(node)
-        return self.ranks[node]
+        return self.ranks.get(node) or self.ranks.setdefault(node, self.noise(node))
 
     def _Noise(self, node: Noise) -> Tensor:
         return self.rank(node).score
@@ -86,7 +86,11 @@ class Evaluator(Arithmetic):
         else:
             derived = self.table(self.constants.setdefault(id(dist), Table((chance.values,))))
         if dist.family not in derived:
-            rows = derived["rows"] if dist.family == "Categorical" else torch.cat([1 - derived["rows"], derived["rows"]], 1)
+            rows = (
+                derived["rows"]
+                if dist.family == "Categorical"
+                else torch.cat([1 - derived["rows"], derived["rows"]], 1)
+            )
             valid = rows.min() >= 0 and rows.max() <= 1 and (rows.sum(1) - 1).abs().max() <= ROUNDING
             derived[dist.family] = RankTable(rows) if valid else None
         return derived[dist.family]
@@ -107,7 +111,8 @@ class Evaluator(Arithmetic):
     def _argument(self, dist: Dist, name: str, arg: Expr, shape: Shape) -> Tensor:
         allowed = SIGNATURES[dist.family].range(name)
         value = self.number(arg)
-        if not (type(arg) is Const and len(arg.values) == 1 and allowed.admits(arg.value) and not allowed.slack):
+        known = type(arg) is Const and len(arg.values) == 1 and allowed.admits(arg.value) and not allowed.slack
+        if not (known or self._checked_later(dist, name)):
             describe = functools.partial(signatures.out_of_range, dist.family, name)
             value = self.checked(value, allowed, arg.type.shape, arg.span, describe)
         if not is_vector_argument(dist.family, name):
@@ -123,6 +128,13 @@ class Evaluator(Arithmetic):
         if bad.any():
             value = value.masked_fill(bad[..., None], 1)
         return value.reshape(value.shape[:-1] + (1,) * len(shape) + value.shape[-1:]) if shape and not own else value
+
+    def _checked_later(self, dist: Dist, name: str) -> bool:
+        """A location that is not finite makes the variable so, and that is checked."""
+        variable = self.variable
+        if name not in ("mean", "loc") or dist.type.discrete or variable is None or variable.scratch:
+            return False
+        return type(variable.body) is Draw and variable.body.args[0] is dist
 
     def _bounded(self, dist: Dist, arguments: dict[str, Any], shape: Shape) -> Family:
         low, high = arguments["low"], arguments["high"]

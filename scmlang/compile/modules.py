@@ -19,7 +19,7 @@ from scmlang.ir.printer import show_variable
 from scmlang.ir.program import Variables, ancestry, depth_first, parents
 from scmlang.ir.tabulate import tabulate
 
-Member = TypeVar("Member", nn.Module, nn.Parameter)
+Member = TypeVar("Member", bound=nn.Module | nn.Parameter)
 
 
 class Named(nn.Module, Mapping[str, Member], Generic[Member]):
@@ -34,7 +34,10 @@ class Named(nn.Module, Mapping[str, Member], Generic[Member]):
         for name, member in members.items():
             key = name if name.isidentifier() else quote(name, safe="[] ").replace(".", "%2E")
             self._keys[name] = key = key + "%" * hasattr(self, key)
-            (self._modules if isinstance(member, nn.Module) else self._parameters)[key] = member  # type: ignore[assignment]
+            if isinstance(member, nn.Parameter):
+                self._parameters[key] = member
+            elif isinstance(member, nn.Module):
+                self._modules[key] = member
 
     def __getitem__(self, name: str) -> Member:
         return getattr(self, self._keys[name])
@@ -87,7 +90,9 @@ class ParametricCPD(nn.Module):
             for each, own in self._variables.items()
         )
 
-    def forward(self, parents: Mapping[str, Any] | None = None, *, n: int | None = None, seed: int | None = None) -> Tensor:
+    def forward(
+        self, parents: Mapping[str, Any] | None = None, *, n: int | None = None, seed: int | None = None
+    ) -> Tensor:
         """A value for each row of the parents' tensors, or `n` values if it has no parents."""
         name, parents = self.variable.name, parents or {}
         read = [each for each in self._variables.values() if each.visible and each.name != name]

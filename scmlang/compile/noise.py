@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +13,16 @@ from scmlang.families.rank import Rank, UniformRank, WordRank
 from scmlang.ir.nodes import Noise
 from scmlang.ir.types import Shape
 
+_UNUSED_SEED = np.random.SeedSequence(0)
+
 
 class NoiseStreams:
     """The noise of consecutive units. Each noise has a PCG64 stream of its own, which can start at any row."""
 
     def __init__(self, seed: int, first_row: int, batch: Shape, device: torch.device) -> None:
         self.seed, self.first_row, self.batch, self.device = seed, first_row, batch, device
-        self.bits = np.random.PCG64(0)
+        self.on_cpu = device.type == "cpu"
+        self.bits = np.random.PCG64(_UNUSED_SEED)
         self.generator = np.random.Generator(self.bits)
 
     def __call__(self, noise: Noise) -> Rank:
@@ -33,10 +37,14 @@ class NoiseStreams:
             "uinteger": 0,
         }
         if not noise.coarse:
-            self.bits.advance(offset)
-            return UniformRank(torch.from_numpy(self.generator.random(shape)).to(self.device), offset)
+            if offset:
+                self.bits.advance(offset)
+            return UniformRank(self._tensor(self.generator.random(shape)), offset)
         skipped = offset % 2
         self.bits.advance(offset // 2)
         words = self.bits.random_raw((count + skipped + 1) // 2).view(np.int32)[skipped : skipped + count]
         words >>= 1
-        return WordRank(torch.from_numpy(words.reshape(shape)).to(self.device), offset)
+        return WordRank(self._tensor(words.reshape(shape)), offset)
+
+    def _tensor(self, values: np.ndarray[Any, Any]) -> torch.Tensor:
+        return torch.from_numpy(values) if self.on_cpu else torch.from_numpy(values).to(self.device)

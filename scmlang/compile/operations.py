@@ -28,7 +28,7 @@ def as_truth(value: Tensor) -> Tensor:
 
 def all_finite(value: Tensor) -> bool:
     """A quick test that can fail for huge values, but never passes a bad one."""
-    return value.dtype is not torch.float64 or math.isfinite(value.detach().sum())
+    return value.dtype is not torch.float64 or math.isfinite(value.sum().item())
 
 
 def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:

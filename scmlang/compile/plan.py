@@ -74,7 +74,7 @@ class Plan:
         return {key: available[key].to(device, torch.float64) for key in self.tensors}
 
     def run(self, block: Evaluator, *, fill: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """Each output as soon as it is known. With `fill`, a variable has a value for each unit even if all are equal."""
+        """Each output as soon as it is known. With `fill`, even a constant variable has a value for each unit."""
         block.constants = self._constants.setdefault(block.device, {})
         for step, spent in zip(self.steps, self._spent, strict=True):
             value = block.assign(step)

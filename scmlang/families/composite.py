@@ -16,7 +16,7 @@ from scmlang.families.family import Family, ended
 from scmlang.families.rank import LogTailRank, Rank, TailRank
 from scmlang.families.tails import TINY, UNDERFLOW, Tails, log_between
 
-_FIT = lattice.Fit(degree=5, tolerance=5e-10, cells_per_unit=(64,))
+_FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(64,), exact_head=False)
 
 
 class Point(Family):
@@ -105,8 +105,8 @@ class Mixture(Family):
         shape = joint_shape(self, rank.score)
         found = rank.score.new_full(shape, math.nan)
         if not self.has_atoms and not any(each.ndim for each in self.tensors()):
-            ends = self._exact(found.new_tensor([-1.0, 1.0]))
-            spread = float(ends[1] - ends[0])
+            ends = [each.quantile(Rank(found.new_tensor([-1.0, 1.0]))).tolist() for each in self.components]
+            spread = min(high - low for low, high in ends) or 1.0
             found = spread * lattice.interpolate(_key(self), lambda z: self._exact(z) / spread, _FIT, rank, [])
         return patched(
             found, found.isnan(), lambda at: self.at(shape, at)._exact(pick(rank.score, shape, at).expand(len(at)))
@@ -125,7 +125,9 @@ class Mixture(Family):
 
 
 def _key(family: Family) -> Hashable:
-    parts = family.components if isinstance(family, Mixture) else [family.whole] if isinstance(family, Truncated) else []
+    parts = (
+        family.components if isinstance(family, Mixture) else [family.whole] if isinstance(family, Truncated) else []
+    )
     return type(family), *map(float, family.tensors()), *map(_key, parts)
 
 
@@ -144,7 +146,7 @@ class Truncated(Family):
         upper = torch.addcmul(torch.exp(self.end[1]), kept, rank.upper)
         far = torch.minimum(lower, upper) < math.exp(UNDERFLOW)
         x = self.whole.quantile(TailRank(lower.clamp(min=TINY), upper.clamp(min=TINY), rank.offset)).double()
-        x = patched(x, far, lambda at: self.at(x.shape, at)._far_quantile(rank.at(x.shape, at)).expand(len(at)))
+        x = patched(x, far, lambda at: self.at(x.shape, at)._far_quantile(rank.at(x.shape, at)))
         if self.has_density:
             return x.clamp(self.low, self.high)
         # Rounding at an end can pick the value just outside it.

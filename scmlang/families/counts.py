@@ -17,7 +17,7 @@ from scmlang.families.rank import Rank
 from scmlang.families.shaped import log_beta
 from scmlang.families.tails import Tails, normal_score
 
-_FIT = lattice.Fit(degree=3, tolerance=5e-5, cells_per_unit=(8, 4, 4))
+_FIT = lattice.Fit(degree=3, tolerance=5e-5, cells_per_unit=(8, 4, 4), optional=True)
 _MARGIN = 10 * _FIT.tolerance
 
 

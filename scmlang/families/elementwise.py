@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,18 +62,27 @@ def pick(value: Tensor, shape: tuple[int, ...], index: Tensor) -> Tensor:
     return torch.take(value.expand(shape), index) if value.ndim else value
 
 
+def anywhere(mask: Tensor) -> bool:
+    """`mask.any()`, ten times as fast."""
+    return bool(mask.numel() and mask.view(torch.uint8).max())
+
+
 def positions(mask: Tensor) -> Tensor:
     """The flat positions where the mask holds, with the last repeated to fill whole lanes."""
-    index = mask.reshape(-1).nonzero()[:, 0]
+    index = torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.reshape(-1).nonzero()[:, 0]
     return torch.cat([index, index[-1:].expand(-len(index) % LANES)]) if len(index) else index
 
 
 def patched(values: Tensor, mask: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     """`values`, with what `compute` gives for the flat positions where the mask holds."""
-    if not mask.any():
+    if not anywhere(mask):
         return values
     mask = mask.expand(values.shape)
-    return values.masked_scatter(mask, compute(positions(mask)))
+    index = positions(mask)
+    found = compute(index).expand(len(index))
+    if found.requires_grad or values.requires_grad:
+        return values.masked_scatter(mask, found)
+    return values.put(index, found)
 
 
 def blend(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from scmlang.families.elementwise import Elementwise, joint_shape, needs_gradient
+from scmlang.families.elementwise import Elementwise, anywhere, joint_shape, needs_gradient
 from scmlang.families.rank import Rank
 from scmlang.families.tails import Tails, normal_log_density, normal_score
 
@@ -68,6 +68,8 @@ class Continuous(Family):
 
     def tails(self, x: Tensor) -> Tails:
         before, after = x <= self.low, x >= self.high
+        if not x.ndim and (before or after):
+            return ended((x.new_zeros(()), x.new_zeros(())), before, after)
         return ended(self._tails(x.masked_fill(before | after, 0.5)), before, after)
 
     def log_density(self, x: Tensor) -> Tensor:
@@ -102,7 +104,7 @@ class Discrete(Family):
 
 def ended(tails: Tails, before: Tensor, after: Tensor) -> Tails:
     """The tails, made exact before and after the support."""
-    if not (before.any() or after.any()):
+    if not (anywhere(before) or anywhere(after)):
         return tails
     lower, upper = tails
     return (

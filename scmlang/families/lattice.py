@@ -17,13 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scmlang.families.elementwise import LANES
+from scmlang.families.elementwise import LANES, positions
 from scmlang.families.rank import Rank
 from scmlang.families.special import Array
 
 SCORE_REACH = 8.5
 _ARGUMENT_REACH = 12.0
 _CHECKS = 4
+_LIKELY_SCORE = 5
+_COMMON = 200
 _EXACT_HEAD = (512, 2048, 4096)
 """So many leading draws of a stream skip the lattice, by its dimension: short runs then fit no cells."""
 PAST_HEAD = max(_EXACT_HEAD)
@@ -34,6 +36,9 @@ class Fit(NamedTuple):
     tolerance: float
     cells_per_unit: tuple[int, ...]
     """Along the score, by the lattice's dimension."""
+    exact_head: bool = True
+    optional: bool = False
+    """The caller's result is the same with or without the lattice, so rare cells need no fit."""
 
 
 def interpolate(
@@ -41,7 +46,7 @@ def interpolate(
 ) -> Tensor:
     """About `exact(rank.score, *arguments)`, or NaN for the caller to fill. Arguments are logs or logits."""
     axes = torch.broadcast_tensors(rank.score, *(each for each in arguments if each.ndim))
-    head = _EXACT_HEAD[len(axes) - 1] - rank.offset
+    head = _EXACT_HEAD[len(axes) - 1] * fit.exact_head - rank.offset
     if head >= axes[0].numel():
         return axes[0].new_full(axes[0].shape, math.nan)
 
@@ -101,7 +106,7 @@ class _Lattice:
         self.sizes = [2 * half for half in self.halves]
         self.slots = torch.zeros(math.prod(self.sizes), dtype=torch.int32, device=device)
         terms = len(self.design.points) - _CHECKS
-        self.coefficients = torch.zeros((terms, 1), dtype=torch.float64, device=device)
+        self.coefficients = torch.full((terms, 1), math.nan, dtype=torch.float64, device=device)
         self.lock = threading.Lock()
 
     def values(self, axes: Sequence[Tensor], exact: Callable[..., Tensor]) -> Tensor:
@@ -114,8 +119,7 @@ class _Lattice:
         slots = self.slots.index_select(0, cells)
         if slots.min() == 0:
             with self.lock:
-                cells_met = cells[slots == 0].unique()
-                self._add(cells_met[self.slots[cells_met] == 0], exact)
+                self._add(self._worth_fitting(cells[positions(slots == 0)]), exact)
             slots = self.slots.index_select(0, cells)
         coefficients = iter(self.coefficients)
 
@@ -128,6 +132,16 @@ class _Lattice:
             return total
 
         return horner(0, self.fit.degree)
+
+    def _worth_fitting(self, met: Tensor) -> Tensor:
+        """Fitting has a high fixed cost, so all the likely scores of an argument's cell are fitted at once."""
+        stride = len(self.slots) // self.sizes[0]
+        columns, draws = (met % stride).unique(return_counts=True)
+        reach = int(_LIKELY_SCORE * self.scales[0])
+        rows = torch.arange(self.halves[0] - reach, self.halves[0] + reach, device=met.device)
+        cells = (rows[:, None] * stride + columns[draws >= _COMMON]).flatten()
+        cells = cells if self.fit.optional else torch.cat([cells, met]).unique()
+        return cells[self.slots[cells] == 0]
 
     def _add(self, cells: Tensor, exact: Callable[..., Tensor]) -> None:
         if not len(cells):

@@ -60,7 +60,7 @@ class LogTailRank(Rank):
         self.log_lower, self.log_upper = log_lower, log_upper
 
     @lazy
-    def score(self) -> Tensor:  # type: ignore[override]
+    def score(self) -> Tensor:
         return tails.normal_score((self.log_lower, self.log_upper))
 
 
@@ -73,7 +73,7 @@ class TailRank(Rank):
         return self.lower - self.upper
 
     @lazy
-    def score(self) -> Tensor:  # type: ignore[override]
+    def score(self) -> Tensor:
         outer = torch.special.ndtri(torch.minimum(self.lower, self.upper))
         return outer * (self.side < 0).to(outer.dtype).mul_(2).sub_(1)
 
@@ -97,7 +97,7 @@ class UniformRank(Rank):
         return torch.add(_CENTRE, self.uniform, alpha=2).erfinv_()
 
     @lazy
-    def score(self) -> Tensor:  # type: ignore[override]
+    def score(self) -> Tensor:
         return self._half_score * math.sqrt(2)
 
     @lazy
@@ -137,7 +137,7 @@ class WordRank(UniformRank):
         self.words, self.offset = words, offset
 
     @lazy
-    def uniform(self) -> Tensor:  # type: ignore[override]
+    def uniform(self) -> Tensor:
         return self.words.double().add_(WORD_RANGE / 2 + 0.5).mul_(1 / WORD_RANGE)
 
     @staticmethod

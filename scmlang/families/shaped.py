@@ -18,7 +18,7 @@ from scmlang.families.rank import Rank
 from scmlang.families.special import Array, scipy_special
 from scmlang.families.tails import BELOW_ONE, LOG_HALF, TINY, Tails, normal_score, symmetric_tails
 
-_FIT = lattice.Fit(degree=5, tolerance=5e-10, cells_per_unit=(8, 6, 4))
+_FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(10, 8, 8))
 
 
 class _Straightened(NamedTuple):

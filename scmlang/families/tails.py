@@ -8,7 +8,7 @@ import sys
 import torch
 from torch import Tensor
 
-from scmlang.families.elementwise import patched, pick
+from scmlang.families.elementwise import blend, patched, pick
 
 Tails = tuple[Tensor, Tensor]
 """The logs of a probability and of its complement."""
@@ -23,9 +23,7 @@ UNDERFLOW = -650.0
 
 def complement(log_p: Tensor) -> Tensor:
     near_one = log_p > LOG_HALF
-    return torch.where(
-        near_one, torch.log(-torch.expm1(log_p.clamp(min=-1))), torch.log1p(-torch.exp(log_p.clamp(max=-0.5)))
-    )
+    return blend(near_one, torch.log(-torch.expm1(log_p.clamp(min=-1))), torch.log1p(-torch.exp(log_p.clamp(max=-0.5))))
 
 
 def log_difference(larger: Tensor, smaller: Tensor) -> Tensor:
@@ -36,13 +34,13 @@ def log_difference(larger: Tensor, smaller: Tensor) -> Tensor:
 def log_between(start: Tails, end: Tails) -> Tensor:
     """The log of the probability that lies between two points of a CDF."""
     high = start[0] > LOG_HALF
-    return log_difference(torch.where(high, start[1], end[0]), torch.where(high, end[1], start[0]))
+    return log_difference(blend(high, start[1], end[0]), blend(high, end[1], start[0]))
 
 
 def symmetric_tails(x: Tensor, log_outer: Tensor) -> Tails:
     """Both tails of a distribution that is symmetric about 0, from the one beyond |x|."""
     log_inner = torch.log1p(-torch.exp(log_outer))
-    return torch.where(x < 0, log_outer, log_inner), torch.where(x < 0, log_inner, log_outer)
+    return blend(x < 0, log_outer, log_inner), blend(x < 0, log_inner, log_outer)
 
 
 def normal_log_density(score: Tensor) -> Tensor:
@@ -55,7 +53,13 @@ def normal_lower(score: Tensor) -> Tensor:
 
 
 def normal_tails(score: Tensor) -> Tails:
-    return torch.special.log_ndtr(score), torch.special.log_ndtr(-score)
+    """As `log_ndtr` of the score and of its negative, at a third of the cost."""
+    if score.requires_grad:
+        return torch.special.log_ndtr(score), torch.special.log_ndtr(-score)
+    depth = -score.abs()
+    outer = torch.log(normal_lower(depth))
+    outer = patched(outer, outer < UNDERFLOW, lambda at: torch.special.log_ndtr(pick(depth, depth.shape, at)))
+    return symmetric_tails(score, outer)
 
 
 def normal_score(tails: Tails) -> Tensor:
@@ -63,7 +67,7 @@ def normal_score(tails: Tails) -> Tensor:
     outer = torch.minimum(log_lower, log_upper)
     score = torch.special.ndtri(torch.exp(outer.clamp(min=UNDERFLOW)))
     score = patched(score, outer < UNDERFLOW, lambda index: _far_score(pick(outer, outer.shape, index)))
-    return torch.where(log_lower <= log_upper, score, -score)
+    return blend(log_lower <= log_upper, score, -score)
 
 
 def _far_score(log_p: Tensor) -> Tensor:

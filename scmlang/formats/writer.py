@@ -63,7 +63,9 @@ class TableWriter:
 
         def text(quoting: str) -> bytes:
             sink = pa.BufferOutputStream()
-            options = pa.csv.WriteOptions(include_header=False, batch_size=8192, delimiter=self.separator, quoting_style=quoting)
+            options = pa.csv.WriteOptions(
+                include_header=False, batch_size=8192, delimiter=self.separator, quoting_style=quoting
+            )
             pa.csv.write_csv(table, sink, options)
             return self._packed(sink.getvalue())
 
@@ -89,13 +91,13 @@ class TableWriter:
     def flush(self) -> None:
         if not self.waiting:
             return
-        import pyarrow.parquet
+        from pyarrow import parquet
 
         table = pa.concat_tables(self.waiting)
         self.waiting.clear()
         if self.parquet is None:
             repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-            self.parquet = pyarrow.parquet.ParquetWriter(self.file, table.schema, use_dictionary=repetitive)
+            self.parquet = parquet.ParquetWriter(self.file, table.schema, use_dictionary=repetitive)
         self.parquet.write_table(table)
 
 

@@ -48,8 +48,14 @@ def diagram(program: Program, values: Mapping[str, Const] | None = None) -> Diag
         setting = settings.get(name)
         assert variable.role in ("endogenous", "exogenous", "latent")
         picture.nodes.append(set_node(name, setting) if setting else Node(name, variable.role, name))
-        old, new, labels = dict.fromkeys(parents(before, name)), dict.fromkeys(parents(after, name)), weights(after, name, known)
-        picture.edges.extend(Edge(each, name, labels.get(each, ""), "plain" if each in old else "added") for each in new)
+        old, new, labels = (
+            dict.fromkeys(parents(before, name)),
+            dict.fromkeys(parents(after, name)),
+            weights(after, name, known),
+        )
+        picture.edges.extend(
+            Edge(each, name, labels.get(each, ""), "plain" if each in old else "added") for each in new
+        )
         picture.edges.extend(Edge(each, name, look="cut") for each in old if each not in new)
     return picture
 

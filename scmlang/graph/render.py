@@ -95,13 +95,19 @@ def dot(picture: Diagram) -> str:
     for node in picture.nodes:
         graph.node(ids[node.name], label(node.title, node.caption), **_NODES[node.look])
     for edge in picture.edges:
-        graph.edge(ids[edge.parent], ids[edge.child], label(f" {edge.label}") if edge.label else None, **_EDGES[edge.look])
+        graph.edge(
+            ids[edge.parent], ids[edge.child], label(f" {edge.label}") if edge.label else None, **_EDGES[edge.look]
+        )
     return graph.source
 
 
 def mermaid(picture: Diagram) -> str:
     def label(*lines: str) -> str:
-        escaped = (re.sub(r"[^\w .,=+-]|(?<!\w)_", lambda match: f"#{ord(match[0])};", _printable(line)) for line in lines if line)
+        escaped = (
+            re.sub(r"[^\w .,=+-]|(?<!\w)_", lambda match: f"#{ord(match[0])};", _printable(line))
+            for line in lines
+            if line
+        )
         return '"' + "<br>".join(escaped) + '"'
 
     ids = _identifiers(picture, _MERMAID_WORDS)

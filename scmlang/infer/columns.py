@@ -62,7 +62,9 @@ class FrameBuffer:
                 raise ScmError(f"{rows:,} rows do not fit in memory; `scmlang run -o` streams them to a file") from None
             self.runs.append((run, buffer))
             parts = torch.from_numpy(buffer).split([each.type.size for each in run])
-            self.slots.update((each.name, part.T if each.type.shape else part[0]) for each, part in zip(run, parts, strict=True))
+            self.slots.update(
+                (each.name, part.T if each.type.shape else part[0]) for each, part in zip(run, parts, strict=True)
+            )
 
     def put(self, name: str, first_row: int, value: Tensor) -> None:
         slot = self.slots[name][first_row : first_row + len(value)]

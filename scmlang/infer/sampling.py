@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +21,12 @@ from scmlang.infer import parallel
 Result = TypeVar("Result")
 Values = Iterator[tuple[str, Tensor]]
 
-_BLOCK_ROWS = 2**16
+_BLOCK_ROWS = 2**17
 _BLOCK_NUMBERS = 2**23
-_WORTH_A_THREAD = 2**14
+_WORTH_A_THREAD = 2**15
+
+# Once glibc has seen a large block freed, it reuses a block's buffers instead of unmapping each one.
+np.empty(2**25 - 2**16, np.uint8)
 
 
 def device_named(device: str | torch.device | None) -> torch.device:

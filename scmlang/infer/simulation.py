@@ -31,7 +31,9 @@ class Simulation:
         self.plan = Plan(worlds.joint, (name for names in self.sources.values() for name in names))
         self.shown_as: dict[str, Variable] = {name: each for each in self.variables for name in self.sources[each.name]}
 
-    def frame(self, rows: int, seed: int, tensors: Mapping[str, Tensor], dtype: Any, device: torch.device) -> pd.DataFrame:
+    def frame(
+        self, rows: int, seed: int, tensors: Mapping[str, Tensor], dtype: Any, device: torch.device
+    ) -> pd.DataFrame:
         buffer = FrameBuffer(self.variables, rows, dtype)
 
         def store(span: range, values: Values) -> None:

@@ -77,7 +77,8 @@ class Moments(NamedTuple):
         for mean, squares, low, high in zip(*(each.tolist() for each in self[1:]), strict=True):
             sd = math.sqrt(max(squares, 0) / (self.rows - 1)) if self.rows > 1 else math.nan
             heavy = not type_.levels and too_heavy(max(high - mean, mean - low), squares, self.rows)
-            yield Figures(mean, sd / math.sqrt(self.rows), sd, *((None, None) if type_.labels else (low, high)), heavy)
+            low, high = (None, None) if type_.labels else (low, high)
+            yield Figures(mean, sd / math.sqrt(self.rows), sd, low, high, heavy)
 
 
 def tally(variable: Variable, values: Sequence[Tensor]) -> list[Moments]:

@@ -82,7 +82,7 @@ def _sum(node: Sum) -> Expr:
     terms: list[Expr] = []
     weights: list[float] = []
     for term, weight in zip(node.args, node.weights, strict=True):
-        if type(term) is Sum and len(term.args) == 1:
+        if isinstance(term, Sum) and len(term.args) == 1:
             term, weight = term.args[0], weight * term.weights[0]
         if scalar_value(term) != 0 or len(node.args) == 1:
             terms.append(term)

@@ -140,7 +140,9 @@ def cycle_error(path: list[str], span: Span | None) -> ModelError:
 
 
 def depth_first(
-    roots: Iterable[str], inputs: Callable[[str], Iterable[str]], on_cycle: Callable[[list[str]], None] = lambda path: None
+    roots: Iterable[str],
+    inputs: Callable[[str], Iterable[str]],
+    on_cycle: Callable[[list[str]], None] = lambda path: None,
 ) -> Iterator[str]:
     """The roots and all that they need, each after its inputs. Chains of any length are fine."""
     done: set[str] = set()

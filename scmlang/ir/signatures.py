@@ -51,7 +51,10 @@ class Signature(NamedTuple):
     arguments: tuple[Argument, ...]
 
     def range(self, name: str) -> Range:
-        return next(argument.forms[name] for argument in self.arguments if name in argument.forms)
+        for argument in self.arguments:
+            if name in argument.forms:
+                return argument.forms[name]
+        raise KeyError(name)
 
 
 def _given(default: float | None = None, **forms: Range) -> Argument:

@@ -113,7 +113,7 @@ def _form(node: Expr) -> Hashable:
             detail = node.table
         case _:
             detail = node.type if type(node) is not Select else None
-    return type(node), detail, *map(_form, node.args)
+    return type(node).__name__, detail, tuple(map(_form, node.args))
 
 
 def _unify(subjects: tuple[Expr, ...], cells: Sequence[Expr]) -> Expr:

@@ -17,8 +17,8 @@ class Type(NamedTuple):
     kind: Kind
     shape: Shape = ()
     labels: tuple[str, ...] = ()
-    count: int = 0
-    """For an int that is known to be one of 0, 1, ..., count - 1."""
+    bound: int = 0
+    """For an int that is known to be one of 0, 1, ..., bound - 1."""
 
     @property
     def size(self) -> int:
@@ -27,7 +27,7 @@ class Type(NamedTuple):
     @property
     def levels(self) -> int:
         """How many values a component can take, coded from 0; zero if there is no end to them."""
-        return 2 if self.kind == "bool" else len(self.labels) or self.count
+        return 2 if self.kind == "bool" else len(self.labels) or self.bound
 
     @property
     def discrete(self) -> bool:
@@ -41,7 +41,7 @@ class Type(NamedTuple):
         return list(self.labels)
 
     def shaped(self, shape: Shape) -> Type:
-        return self if shape == self.shape else Type(self.kind, shape, self.labels, self.count)
+        return self if shape == self.shape else Type(self.kind, shape, self.labels, self.bound)
 
     def admits(self, value: float) -> bool:
         """Whether a number, or a label's code, is a value of this type."""
@@ -78,7 +78,7 @@ def labelled(labels: Iterable[str]) -> Type:
 
 
 def counting(count: int) -> Type:
-    return Type("int", count=count)
+    return Type("int", bound=count)
 
 
 def common_shape(types: Iterable[Type]) -> Shape:

@@ -125,7 +125,9 @@ class _File(Names):
             name = references.target_name(target, scope)
             if first := self.declarations.get(name):
                 looped = first.target is target
-                hint = "index it with the counter" if looped else f"the first is on line {scope.span(first.target).line}"
+                hint = (
+                    "index it with the counter" if looped else f"the first is on line {scope.span(first.target).line}"
+                )
                 scope.error(target, f"`{name}` is declared twice", hint)
                 continue
             if len(self.declarations) >= limits.DECLARATIONS:

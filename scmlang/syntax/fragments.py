@@ -29,7 +29,7 @@ class Fragments:
                 interventions.intervention(parse_fragment(scope.source, "settings").children, scope) for scope in scopes
             ]
             settings = interventions.together(parts, scopes[0]) if scopes else ()
-        return settings
+        return settings  # noqa: RET504
 
     def facts(self, texts: Sequence[str], origin: str = "observed") -> tuple[Expr, ...]:
         names = self.names.for_one_text()
@@ -49,7 +49,7 @@ class Fragments:
         scope = Scope(self.names.for_one_text(), Source("query", text))
         with scope.names.checking():
             query = queries.query(parse_fragment(scope.source, "query"), scope)
-        return query
+        return query  # noqa: RET504
 
     def _source(self, origin: str, text: str, also_named: Collection[str]) -> Source:
         """The text, with the backticks and quotes that a command line may leave out."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from scmlang import limits
 from scmlang.errors import listing
@@ -31,8 +32,9 @@ def match(tree: Tree, scope: Scope, place: Place) -> Expr:
     def branches() -> list[Expr]:
         return alike(each(rows, lambda row: expressions.check(row.children[1], scope, place)), scope)
 
-    parts: list[list] = each([patterns, branches], lambda part: part())  # type: ignore[type-arg]
-    return build.match(subjects, *parts, span=scope.span(tree))
+    parts: list[Callable[[], list[Any]]] = [patterns, branches]
+    cases, results = each(parts, lambda part: part())
+    return build.match(subjects, cases, results, scope.span(tree))
 
 
 def _subject(position: int, tree: Tree, rows: Sequence[Tree], scope: Scope) -> Expr:

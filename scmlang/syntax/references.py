@@ -47,7 +47,7 @@ def require_unbound(counter: Tree, scope: Scope) -> None:
         raise scope.error(counter, f"`{counter.word}` already counts an outer loop", "choose another name")
 
 
-def _split(tree: Tree) -> tuple[Tree, list[Tree]]:
+def _split(tree: Tree) -> tuple[Tree, Sequence[Tree]]:
     """`a[i][j, k]` as `a` and `[i, j, k]`."""
     if tree.data == "target":
         return tree, [index for subscript in tree.children[1:] for index in subscript.children]
@@ -116,7 +116,7 @@ def _named(name: str, tree: Tree, scope: Scope, place: Place) -> Expr:
         if scope.in_query and not (scope.in_expectation or variable.constant):
             raise scope.error(tree, f"`{name}` varies from unit to unit", f"ask for `E({name})` or `P(...)`")
         return Ref(variable.type, (), name, span=span)
-    if is_label and name != "undefined" or (is_label and place.labels and place.labels.labels):
+    if (is_label and name != "undefined") or (is_label and place.labels and place.labels.labels):
         return label_constant(name, place.labels, tree, scope)
     if scope.in_query and not scope.in_expectation and (query := names.query(name)):
         if len(query.rows) > 1:

@@ -92,9 +92,9 @@ class Names:
     def note_value(self, variable: Variable) -> None:
         body = variable.body
         start = body.args[0] if isinstance(body, Learned) and body.args else body
-        if variable.constant and start and isinstance(value := fold(start, self.values), Const):
-            if value.type.shape == variable.type.shape:
-                self.values[variable.name] = value
+        value = fold(start, self.values) if variable.constant and start else None
+        if isinstance(value, Const) and value.type.shape == variable.type.shape:
+            self.values[variable.name] = value
 
     def known(self, node: Expr) -> Const | None:
         """The value of an expression that reads only numbers, consts and params."""
