@@ -83,7 +83,8 @@ def _sum(node: Sum) -> Expr:
     weights: list[float] = []
     for term, weight in zip(node.args, node.weights, strict=True):
         if isinstance(term, Sum) and len(term.args) == 1:
-            term, weight = term.args[0], weight * term.weights[0]
+            weight *= term.weights[0]
+            term = term.args[0]
         if scalar_value(term) != 0 or len(node.args) == 1:
             terms.append(term)
             weights.append(weight)
