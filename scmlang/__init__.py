@@ -5,14 +5,26 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from scmlang.errors import ModelError, RangeError, ScmError
+from scmlang.errors import EvidenceError, ModelError, RangeError, ScmError, Unanswerable
 
 if TYPE_CHECKING:
     from scmlang.compile.modules import ParametricCPD
+    from scmlang.infer.questions import Answer
     from scmlang.model import ProbabilisticModel, load, loads
 
 __version__ = "0.1.0"
-__all__ = ["ModelError", "ParametricCPD", "ProbabilisticModel", "RangeError", "ScmError", "load", "loads"]
+__all__ = [
+    "Answer",
+    "EvidenceError",
+    "ModelError",
+    "ParametricCPD",
+    "ProbabilisticModel",
+    "RangeError",
+    "ScmError",
+    "Unanswerable",
+    "load",
+    "loads",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,14 @@ class RangeError(ScmError):
     """A unit reached a value that the model does not allow."""
 
 
+class EvidenceError(ScmError):
+    """The model rules the evidence out."""
+
+
+class Unanswerable(ScmError):
+    """No engine can give an answer that can be trusted."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Source:
     name: str

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from scmlang import arguments
+from scmlang import arguments, asking
 from scmlang.arguments import Action
 from scmlang.compile.modules import Named, ParametricCPD, starting_parameters
 from scmlang.compile.tensors import common_rows, run_on_tensors
@@ -18,21 +18,28 @@ from scmlang.errors import ScmError, Source
 from scmlang.families.elementwise import lazy
 from scmlang.files import PathLike
 from scmlang.formats.models import read_model, write_model
+from scmlang.infer.counterfactuals import Draws
+from scmlang.infer.questions import Answer
 from scmlang.infer.sampling import device_named
+from scmlang.infer.scene import with_values, with_values_in
 from scmlang.infer.simulation import Simulation
+from scmlang.infer.tally import Effort
+from scmlang.infer.units import Units
 from scmlang.ir import build
 from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Const
 from scmlang.ir.printer import show_name
-from scmlang.ir.program import Program, Variable
+from scmlang.ir.program import Program, Variable, Variables
 from scmlang.ir.worlds import Worlds
-from scmlang.seeds import row_count, seed_or_fresh
+from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
 from scmlang.syntax.checker import read_program
 from scmlang.syntax.fragments import Fragments
 
 if TYPE_CHECKING:
     import networkx as nx
     import pandas as pd
+
+    from scmlang.data import DataInMemory, Given
 
 
 def load(path: PathLike, *, set: Mapping[str, Any] | None = None) -> ProbabilisticModel:
@@ -138,6 +145,90 @@ class ProbabilisticModel(nn.Module):
         return run_on_tensors(
             self.program.variables, list(self.variables), inputs or {}, self._tensors(), n, seed, self.program.applied
         )
+
+    def query(
+        self,
+        query: str,
+        data: Any = None,
+        *,
+        given: Given = None,
+        n: int | None = None,
+        seed: int | None = None,
+        tolerance: float = TOLERANCE,
+        per_unit: bool = False,
+    ) -> Answer:
+        """Answer a query, given as text or by name.
+
+        The rows of `data` are facts about the actual world, and their units are pooled; `per_unit`
+        keeps each one's own answer too. `n` is the number of draws, for each row, if a sampler is needed.
+        """
+        if not isinstance(query, str):
+            raise ScmError(f'a query is text such as "P(y | do(x = 1))", not {type(query).__name__}')
+        asked, effort = self._fragments.query(query), Effort.asked(n, tolerance, per_unit=per_unit)
+        table, units = asking.read(data, self._variables, given, self._supplied)
+        return asking.answer(self._with_values(), asked, table, units, effort, answer_seed(seed))
+
+    def counterfactual(
+        self,
+        data: Any,
+        do: Action | Sequence[Action] = (),
+        *,
+        given: Given = None,
+        draws: int | None = None,
+        seed: int | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> Any:
+        """What each row would have been under an intervention, with the columns that the model does not know.
+
+        A value that the evidence leaves open is a draw from its posterior: `attrs["uncertain"]` lists
+        such columns, and `draws` gives several rows for each.
+        """
+        actions = do if isinstance(do, list | tuple) else [do]
+        action, tensors = arguments.intervention(actions, self._fragments, len(self.program.applied))
+        action = with_values_in(action, tensors)
+        table, units, effort, count = self._evidence(data, given, draws, tolerance, tensors)
+        drawer = Draws.of_world(self._with_values(), action, table.evidence, (), effort, answer_seed(seed))
+        return asking.drawn(drawer, table, units, count, pass_through=True)
+
+    def abduct(
+        self,
+        data: Any,
+        *,
+        given: Given = None,
+        draws: int | None = None,
+        seed: int | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> Any:
+        """Each row's noise, as standard normal scores. What the evidence leaves open is drawn."""
+        table, units, effort, count = self._evidence(data, given, draws, tolerance)
+        drawer = Draws.of_noise(self._with_values(), table.evidence, effort, answer_seed(seed))
+        return asking.drawn(drawer, table, units, count, pass_through=False)
+
+    def log_prob(
+        self,
+        data: Any,
+        *,
+        given: Given = None,
+        n: int | None = None,
+        seed: int | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> Any:
+        """Each row's log likelihood, with whatever it lacks integrated out."""
+        table, units, effort, _ = self._evidence(data, given, None, tolerance)
+        effort = replace(effort, draws=Effort.asked(n, tolerance).draws)
+        return asking.log_likelihood(self._with_values(), table, units, effort, answer_seed(seed))
+
+    def _evidence(
+        self, data: Any, given: Given, draws: int | None, tolerance: float, tensors: Mapping[str, Tensor] | None = None
+    ) -> tuple[DataInMemory, Units, Effort, int | None]:
+        table, units = asking.read(data, self._variables, given, {**self._supplied, **(tensors or {})})
+        if table is None:
+            raise ScmError("this needs data: a DataFrame, a dict of tensors or a file's path")
+        count = None if draws is None else row_count(draws, 1, "the number of draws")
+        return table, units, replace(Effort.asked(None, tolerance), units=max(units.count, 1), picks=count or 1), count
+
+    def _with_values(self) -> Variables:
+        return with_values(self._variables, self._tensors())
 
     def save(self, path: PathLike) -> None:
         """Write a `.scm` file, with the parameters' current values and any intervention in force."""

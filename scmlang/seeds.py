@@ -1,4 +1,4 @@
-"""Seeds and row counts, as callers give them."""
+"""Seeds, row counts and tolerances, as callers give them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from scmlang.errors import ScmError
 
 ANSWER_SEED = 0
 """Answers repeat from run to run. Generated rows get a fresh seed instead."""
+
+TOLERANCE = 1e-6
+"""How nearly a fact must match the value that other facts determine, relatively or absolutely."""
 
 
 def _whole(value: Any, what: str, least: int, most: int) -> int:
@@ -25,6 +28,10 @@ def _whole(value: Any, what: str, least: int, most: int) -> int:
 
 def seed_or_fresh(seed: Any) -> int:
     return int.from_bytes(os.urandom(6)) if seed is None else _whole(seed, "the seed", 0, 2**128)
+
+
+def answer_seed(seed: Any) -> int:
+    return seed_or_fresh(ANSWER_SEED if seed is None else seed)
 
 
 def row_count(rows: Any, least: int = 0, what: str = "the number of rows") -> int:

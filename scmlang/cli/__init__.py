@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import scmlang
-from scmlang.cli import check, convert, draw, run
+from scmlang.cli import check, convert, draw, query, run
 from scmlang.errors import ModelError, RangeError, ScmError
 
 app = typer.Typer(
@@ -38,11 +38,12 @@ def _top(
     \b
     Examples:
       scmlang run models/smoking.scm --do smoking=0
+      scmlang query models/smoking.scm 'P(not cancer{smoking = 0} | smoking, cancer)'
       scmlang draw models/smoking.scm -o smoking.svg
     """
 
 
-for _command in (run.run, check.check, draw.draw, convert.convert):
+for _command in (run.run, query.query, check.check, draw.draw, convert.convert):
     app.command(no_args_is_help=True)(_command)
 
 

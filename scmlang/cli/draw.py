@@ -31,6 +31,10 @@ def draw(
     model: options.Model,
     do: options.Do = None,
     set_: options.Set = None,
+    query: Annotated[
+        str | None,
+        typer.Option("--query", metavar="Q", help="Draw this query's worlds, and the noise that they share."),
+    ] = None,
     output: Annotated[
         str | None,
         typer.Option("-o", "--output", metavar="OUT", help="A .svg, .png, .pdf, .dot or .mmd (Mermaid) file."),
@@ -46,17 +50,19 @@ def draw(
     Examples:
       scmlang draw models/smoking.scm -o smoking.svg
       scmlang draw models/smoking.scm --do smoking=0 -o ban.png
+      scmlang draw models/smoking.scm --query spared -o twins.svg
       scmlang draw models/smoking.scm --format mermaid
     """
     from scmlang.graph import render
     from scmlang.graph.diagram import diagram
+    from scmlang.graph.twin_network import twin_network
     from scmlang.syntax.fragments import Fragments
 
     options.protect_inputs(output, model)
     program = options.read(model, set_)
     if do:
         program = replace(program, applied=(*program.applied, Fragments(program).intervention(do, "--do")))
-    picture = diagram(program)
+    picture = twin_network(program, Fragments(program).query(query)) if query else diagram(program)
     if format_ not in (None, *render.FORMATS.values()):
         raise ScmError(f"unknown format `{format_}`: use dot, mermaid, svg, png or pdf")
     if output in (None, "-"):

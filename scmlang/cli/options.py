@@ -21,12 +21,32 @@ Set = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str | None, typer.Option("--device", metavar="DEVICE", help="A torch device, such as cuda.")]
+Seed = Annotated[
+    int | None, typer.Option(metavar="S", help="Fixed for answers, and fresh for written rows, unless given.")
+]
+Data = Annotated[
+    str | None,
+    typer.Option("--data", metavar="FILE", help="Facts about many units, a row each: CSV, TSV, Parquet or Excel."),
+]
+Given = Annotated[str | None, typer.Option("--given", metavar="A,B", help="Use only these columns as evidence.")]
+Columns = Annotated[
+    str | None,
+    typer.Option("--columns", metavar="A,B", help="Name the columns of a file with no header: 't,y,_,x[0..9]'."),
+]
+Tolerance = Annotated[float, typer.Option(metavar="T", help="How nearly a fact must match what other facts determine.")]
+Plot = Annotated[str | None, typer.Option("--plot", metavar="PICTURE", help="Draw the result: .png, .svg or .pdf.")]
 
 
 def read(model: str, overrides: Sequence[str] | None = None) -> Program:
     from scmlang.formats.models import read_model
 
     return read_model(model, [Source("--set", text) for text in overrides or ()])
+
+
+def need_data(data: str | None, **others: object) -> None:
+    for name, value in others.items():
+        if value is not None and data is None:
+            raise ScmError(f"--{name} needs --data")
 
 
 def protect_inputs(output: str | None, *inputs: str | None) -> None:

@@ -1,100 +1,113 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Annotated, TextIO
+from dataclasses import replace
+from typing import Annotated
 
 import typer
 
-from scmlang.cli import display, options
-from scmlang.errors import counted
-from scmlang.seeds import ANSWER_SEED, row_count, seed_or_fresh
-
-if TYPE_CHECKING:
-    from scmlang.formats.writer import TableWriter
-    from scmlang.infer.summary import Figures, Line
+from scmlang.cli import display, options, reports
+from scmlang.errors import ScmError
+from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
 
 
 def run(
     model: options.Model,
     do: options.Do = None,
-    set_: options.Set = None,
-    rows: Annotated[int, typer.Option("-n", "--rows", metavar="N", help="How many units to simulate.")] = 100_000,
-    seed: Annotated[
-        int | None, typer.Option(metavar="S", help="Fixed for a summary, and fresh with -o, unless given.")
+    observed: Annotated[
+        list[str] | None,
+        typer.Option("--observed", metavar="C", help="A fact about the actual world: y=1, 'x > 2'. Repeatable."),
     ] = None,
+    data: options.Data = None,
+    given: options.Given = None,
+    columns: options.Columns = None,
+    draws: Annotated[
+        int | None, typer.Option(metavar="K", help="With --data and -o, write K draws for each row.")
+    ] = None,
+    set_: options.Set = None,
+    rows: Annotated[
+        int | None, typer.Option("-n", "--rows", metavar="N", help="How many units to simulate.  [default: 100000]")
+    ] = None,
+    seed: options.Seed = None,
+    tolerance: options.Tolerance = TOLERANCE,
     output: Annotated[
         str | None, typer.Option("-o", "--output", metavar="OUT", help="Write the rows: .csv, .tsv, .parquet or -.")
     ] = None,
+    plot: options.Plot = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Simulate a model, and summarise every variable.
 
-    With --do, the same units are shown in the actual and in the changed world.
+    With --do, the same units are shown in the actual and in the changed world. With --observed or
+    --data as well, that is a counterfactual.
 
     \b
     Examples:
       scmlang run models/smoking.scm --do smoking=0
       scmlang run models/smoking.scm --do campaign -n 1000000 -o rows.parquet
+      scmlang run models/smoking.scm --observed smoking=1 --observed cancer=1 --do ban
+      scmlang run models/heart_rate.scm --data runners.csv --do blocker_in_life -o treated.csv
     """
-    from scmlang.ir.intervene import realize
-    from scmlang.ir.worlds import Worlds
     from scmlang.syntax.fragments import Fragments
 
-    options.protect_inputs(output, model)
-    rows = row_count(rows, least=1)
-    seed = seed_or_fresh(ANSWER_SEED if seed is None and not output else seed)
+    options.need_data(data, given=given, columns=columns, draws=draws)
+    options.protect_inputs(output, model, data)
+    if draws is not None and not output:
+        raise ScmError("--draws says how many rows to write, so it needs -o")
+    if data and observed and output:
+        raise ScmError(
+            "-o writes a row for each row of --data, so it cannot take --observed too; put the fact in a column"
+        )
+    if device and (data or observed):
+        raise ScmError("--device is for plain simulation; with --observed or --data, the work is done on the CPU")
+    rows = None if rows is None else row_count(rows, least=1)
     program = options.read(model, set_)
-    worlds = Worlds(realize(program))
-    shown = [worlds.actual]
-    if do:
-        shown.append(worlds.within(worlds.actual, Fragments(program).intervention(do, "--do")))
-        if any(variable.body is None for variable in worlds.actual.variables.values()):
-            del shown[0]
+    fragments = Fragments(program)
+    action, facts = fragments.intervention(do or [], "--do"), fragments.facts(observed or [], "--observed")
 
-    from scmlang.compile.modules import starting_parameters
-    from scmlang.infer.columns import column_names
-    from scmlang.infer.sampling import Sampler, device_named
-    from scmlang.infer.simulation import Simulation
+    from scmlang import plots
+    from scmlang.cli import runs, tables
+    from scmlang.infer.tally import Effort
 
-    simulation = Simulation(worlds, shown)
-    sampler = Sampler(simulation.plan, starting_parameters(program.variables), seed, device_named(device))
-    writing: AbstractContextManager[TableWriter | None] = nullcontext()
-    if output:
-        from scmlang.formats.writer import writing_table
-
-        writing = writing_table(output, column_names(simulation.variables))
-    with writing as writer, display.progress(rows) as advance:
-        lines = simulation.summarise(rows, sampler, writer, advance)
+    plots.require_picture_name(plot)
+    job = runs.Run(
+        program,
+        action,
+        facts,
+        rows,
+        seed_or_fresh(seed) if output else answer_seed(seed),
+        Effort.asked(None, tolerance),
+    )
+    if source := tables.open_data(data, job.variables, given, columns):
+        result = job.on_data(source, output, None if draws is None else row_count(draws, 1, "the number of draws"))
+    else:
+        result = job.on_facts(output) if facts else job.simulated(output, device)
+    if plot:
+        plots.plot_worlds(job.examples(f"do({', '.join(do or ())})"), plot)
+    if not (do or observed or data or output):
+        result = replace(result, **job.own_queries())
     file = sys.stderr if output == "-" else sys.stdout
     if as_json:
-        display.print_json({"rows": rows, "seed": seed, "do": do or [], "summary": lines}, file)
+        head = {
+            "rows": result.rows,
+            "seed": job.seed,
+            "do": do or [],
+            "observed": observed or [],
+            "method": result.method,
+        }
+        evidence = source.evidence if source else []
+        queries = reports.answers_as_json(result.answers)
+        display.print_json(
+            head | {"evidence": evidence, "summary": result.lines, "queries": queries, "notes": result.notes}, file
+        )
         return
-    print(f"{model}: {counted(rows, 'unit')}, seed {seed}" + f", do({', '.join(do or ())})" * bool(do), file=file)
-    _print_summary(lines, file)
-
-
-def _print_summary(lines: list[Line], file: TextIO) -> None:
-    def mean(figures: Figures, signed: bool = False) -> str:
-        return display.estimate(figures.mean, figures.stderr, signed) + "*" * figures.heavy_tails
-
-    table = []
-    for variable, label, actual, changed, difference in lines:
-        name = variable if label is None else f"{variable} = {label}"
-        if changed and difference:
-            table.append(
-                [name, mean(actual), mean(changed), mean(difference, True), display.error_text(difference.stderr)]
-            )
-        else:
-            spread = [None if label else actual.sd, actual.min, actual.max]
-            table.append([name, mean(actual), display.error_text(actual.stderr), *map(display.number, spread)])
-    headers = (
-        ["actual", "changed", "difference", "std. error"]
-        if lines[0].changed
-        else ["mean", "std. error", "sd", "min", "max"]
-    )
-    print(file=file)
-    display.print_table(["variable", *headers], table, file)
-    if any(figures and figures.heavy_tails for line in lines for figures in line[2:]):
-        print("\n* The tails are too heavy for this mean and its error to be trusted.", file=file)
+    about = [f"observed {', '.join(observed)}" if observed else "", f"do({', '.join(do)})" if do else ""]
+    print(f"{model}: {'; '.join(filter(None, [result.extent, *about]))}", file=file)
+    if source:
+        print(tables.describe(source, result.rows or 0), file=file)
+    reports.print_summary(result.lines, file)
+    if result.answers:
+        print(file=file)
+        reports.print_answers(result.answers, file)
+    reports.print_notes(result.notes, file)

@@ -16,6 +16,7 @@ from scmlang.errors import Span
 from scmlang.families.elementwise import blend
 from scmlang.families.finite import lookup
 from scmlang.ir.nodes import (
+    Apply,
     Call,
     Cast,
     Const,
@@ -102,6 +103,9 @@ class Arithmetic(Block):
         return self.shielded(self.tensors[node.key], node.type.shape)
 
     _Supplied = _Learned
+
+    def _Apply(self, node: Apply) -> Tensor:
+        return node.function(*map(self.number, node.args))
 
     def _Undefined(self, node: Undefined) -> Tensor:
         always = torch.ones((), dtype=torch.bool, device=self.device)
@@ -211,8 +215,8 @@ class Arithmetic(Block):
 
     def table_row(self, node: Lookup) -> Tensor:
         row = as_code(self.value(node.args[0]))
-        for subject in node.args[1:]:
-            row = torch.add(as_code(self.value(subject)), row, alpha=subject.type.levels)
+        for subject, levels in zip(node.args[1:], node.levels[1:], strict=True):
+            row = torch.add(as_code(self.value(subject)), row, alpha=levels)
         return row
 
     def _Lookup(self, node: Lookup) -> Tensor:

@@ -89,6 +89,10 @@ class Block:
 
         self.faults.append(Fault(_by_unit(bad, shape), error))
 
+    def faulty(self) -> Tensor:
+        none = torch.zeros(self.batch, dtype=torch.bool, device=self.device)
+        return functools.reduce(torch.logical_or, (fault.units for fault in self.faults), none)
+
     def raise_fault(self, among: Tensor | int | None = None) -> None:
         """Raise the first fault of the first unit that has one, among those of a mask or a number of leading ones."""
         if not self.faults:

@@ -72,9 +72,10 @@ class Evaluator(Arithmetic):
         return torch.zeros((), dtype=torch.int32, device=self.device)
 
     def _Measure(self, node: Measure) -> Tensor:
-        dist, point = node.args
+        dist, *points = node.args
         assert isinstance(dist, Dist)
-        return getattr(self.family(dist, node.type.shape), node.function)(self.number(point, node.type.shape))
+        shape = node.type.shape
+        return getattr(self.family(dist, shape), node.function)(*(self.number(point, shape) for point in points))
 
     def rank_table(self, dist: Dist) -> RankTable | None:
         """For a Categorical or a Bernoulli whose probabilities are plain, valid numbers."""

@@ -13,7 +13,7 @@ from scmlang.families.closed_form import (
     Uniform,
     Weibull,
 )
-from scmlang.families.composite import Mixture, Point, Truncated
+from scmlang.families.composite import Mixture, Point, Truncated, Window
 from scmlang.families.counts import Binomial, NegativeBinomial, Poisson
 from scmlang.families.family import Family
 from scmlang.families.finite import Bernoulli, Categorical
@@ -24,6 +24,6 @@ _CONTINUOUS = (*_CLOSED_FORM, Uniform, Weibull, Beta, Chi2, Gamma, StudentT)
 _DISCRETE = (Bernoulli, Categorical, Binomial, NegativeBinomial, Poisson)
 
 FAMILIES: dict[str, type[Family]] = {
-    family.__name__: family for family in (*_CONTINUOUS, *_DISCRETE, Mixture, Point, Truncated)
+    family.__name__: family for family in (*_CONTINUOUS, *_DISCRETE, Mixture, Point, Truncated, Window)
 }
 """Each takes its arguments by the names in `ir.signatures`."""

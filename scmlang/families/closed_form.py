@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -66,6 +67,9 @@ class Normal(Continuous):
     def log_density(self, x: Tensor) -> Tensor:
         return self._log_density(x)
 
+    def expectation(self) -> Tensor:
+        return self.mean
+
 
 class Laplace(LocationScale):
     def standard_quantile(self, rank: Rank) -> Tensor:
@@ -77,6 +81,9 @@ class Laplace(LocationScale):
     def standard_log_density(self, t: Tensor) -> Tensor:
         return LOG_HALF - t.abs()
 
+    def expectation(self) -> Tensor:
+        return self.loc
+
 
 class Logistic(LocationScale):
     def standard_quantile(self, rank: Rank) -> Tensor:
@@ -87,6 +94,9 @@ class Logistic(LocationScale):
 
     def standard_log_density(self, t: Tensor) -> Tensor:
         return logsigmoid(t) + logsigmoid(-t)
+
+    def expectation(self) -> Tensor:
+        return self.loc
 
 
 class Cauchy(LocationScale):
@@ -114,6 +124,9 @@ class Gumbel(LocationScale):
     def standard_log_density(self, t: Tensor) -> Tensor:
         return -t - torch.exp(-t)
 
+    def expectation(self) -> Tensor:
+        return self.loc + np.euler_gamma * self.scale
+
 
 class Uniform(Family):
     def __init__(self, low: Tensor, high: Tensor) -> None:
@@ -134,6 +147,9 @@ class Uniform(Family):
     def log_density(self, x: Tensor) -> Tensor:
         return torch.where((x < self.low) | (x > self.high), -math.inf, -torch.log(self.high - self.low))
 
+    def expectation(self) -> Tensor:
+        return (self.low + self.high) / 2
+
 
 class LogNormal(Continuous):
     low = 0
@@ -152,6 +168,9 @@ class LogNormal(Continuous):
 
     def _log_density(self, x: Tensor) -> Tensor:
         return self.of_log.log_density(torch.log(x)) - torch.log(x.clamp(min=TINY))
+
+    def expectation(self) -> Tensor:
+        return torch.exp(self.of_log.mean + self.of_log.sd**2 / 2)
 
 
 class HalfNormal(Continuous):
@@ -174,6 +193,9 @@ class HalfNormal(Continuous):
     def _log_density(self, x: Tensor) -> Tensor:
         return normal_log_density(x / self.sd) - torch.log(self.sd) - LOG_HALF
 
+    def expectation(self) -> Tensor:
+        return self.sd * math.sqrt(2 / math.pi)
+
 
 class Exponential(Continuous):
     low = 0
@@ -189,6 +211,9 @@ class Exponential(Continuous):
 
     def _log_density(self, x: Tensor) -> Tensor:
         return -x / self.scale - torch.log(self.scale)
+
+    def expectation(self) -> Tensor:
+        return self.scale
 
 
 def scale_from(rate: Tensor | None, scale: Tensor | None) -> Tensor:
@@ -213,6 +238,9 @@ class Weibull(Continuous):
     def _log_density(self, x: Tensor) -> Tensor:
         t = x / self.scale
         return torch.log(self.shape / self.scale) + torch.xlogy(self.shape - 1, t) - t**self.shape
+
+    def expectation(self) -> Tensor:
+        return self.scale * torch.exp(torch.lgamma(1 + 1 / self.shape))
 
 
 class RelaxedBernoulli(Continuous):

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from scmlang.families import lattice, roots
+from scmlang.families.closed_form import Normal
 from scmlang.families.counts import residual_of
 from scmlang.families.elementwise import joint_shape, patched, pick
 from scmlang.families.family import Family, ended
 from scmlang.families.rank import LogTailRank, Rank, TailRank
-from scmlang.families.tails import TINY, UNDERFLOW, Tails, log_between
+from scmlang.families.tails import TINY, UNDERFLOW, Tails, log_between, normal_log_density, normal_tails
 
 _FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(64,), exact_head=False)
 
@@ -175,3 +176,24 @@ class Truncated(Family):
 
     def log_mass(self, x: Tensor) -> Tensor:
         return self._scaled(self.whole.log_mass, x)
+
+
+class Window(Truncated):
+    """A standard normal score that lies above `start` and up to `end`. An empty window gives any score."""
+
+    def __init__(self, start: Tensor, end: Tensor) -> None:
+        empty = ~(start < end)
+        standard = Normal(start.new_zeros(()), start.new_ones(()))
+        super().__init__(standard, torch.where(empty, -math.inf, start), torch.where(empty, math.inf, end))
+
+    @staticmethod
+    def log_chance(start: Tensor, end: Tensor) -> Tensor:
+        return log_between(normal_tails(start), normal_tails(end))
+
+    def quantile(self, rank: Rank) -> Tensor:
+        return torch.maximum(super().quantile(rank), torch.nextafter(self.low, self.high).detach())
+
+    def expectation(self) -> Tensor:
+        first, last = (torch.exp(normal_log_density(end) - self.log_kept) for end in (self.low, self.high))
+        narrow = self.high - self.low < 1e-5
+        return torch.where(narrow, self.low / 2 + self.high / 2, first - last)

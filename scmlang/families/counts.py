@@ -71,6 +71,9 @@ class Count(Discrete):
         guess = torch.floor(mean + sd * score + (score * score - 1) / 6).clamp(min=0).clamp(max=self.last)
         return roots.first_whole(residual_of(self, score, joint_shape(self, score)), guess)
 
+    def expectation(self) -> Tensor:
+        return self.mean_and_sd()[0]
+
 
 class Poisson(Count):
     def __init__(self, rate: Tensor) -> None:

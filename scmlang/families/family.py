@@ -45,6 +45,10 @@ class Family(Elementwise, ABC):
         """Of P(X = x)."""
         return x.new_full(joint_shape(self, x), -math.inf)
 
+    def expectation(self) -> Tensor:
+        """Its mean, for the families that `infer.means` lists."""
+        raise NotImplementedError
+
     def differentiable(self, x: Tensor, rank: Rank) -> Tensor:
         """A quantile that was found numerically, with the gradient that `score(x) = rank` implies."""
         if not needs_gradient(self, rank):

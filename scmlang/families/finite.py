@@ -51,6 +51,9 @@ class Bernoulli(Discrete):
             return torch.xlogy(k, self.p) + torch.special.xlog1py(1 - k, -self.p)
         return logsigmoid((2 * k - 1) * self.logit)
 
+    def expectation(self) -> Tensor:
+        return self.p
+
 
 class Categorical(Discrete):
     """Its argument has the labels on its last axis. Probabilities need only sum to about 1."""
@@ -106,6 +109,9 @@ class Categorical(Discrete):
 
     def _log_mass(self, k: Tensor) -> Tensor:
         return entry(self.log_masses(), k)
+
+    def expectation(self) -> Tensor:
+        return (1 - self.cumulative()).sum(0)
 
 
 def entry(rows: Tensor, position: Tensor) -> Tensor:

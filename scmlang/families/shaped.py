@@ -114,6 +114,9 @@ class Gamma(Continuous):
         t = x / self.scale
         return torch.xlogy(self.shape - 1, t) - t - torch.lgamma(self.shape) - torch.log(self.scale)
 
+    def expectation(self) -> Tensor:
+        return self.shape * self.scale
+
 
 class Chi2(Gamma):
     def __init__(self, df: Tensor) -> None:
@@ -135,6 +138,9 @@ class Beta(Continuous):
     def _log_density(self, x: Tensor) -> Tensor:
         return torch.xlogy(self.a - 1, x) + torch.special.xlog1py(self.b - 1, -x) - log_beta(self.a, self.b)
 
+    def expectation(self) -> Tensor:
+        return self.a / (self.a + self.b)
+
 
 class StudentT(LocationScale):
     def __init__(self, df: Tensor, loc: Tensor, scale: Tensor) -> None:
@@ -152,3 +158,6 @@ class StudentT(LocationScale):
         df, size = self.df, t.abs()
         spread = torch.log1p(size.clamp(max=1e100) ** 2 / df) + 2 * (torch.log(size.clamp(min=1e100)) - math.log(1e100))
         return -(df + 1) / 2 * spread - 0.5 * torch.log(df) - log_beta(df / 2, df.new_tensor(0.5))
+
+    def expectation(self) -> Tensor:
+        return self.loc.masked_fill(self.df <= 1, math.nan)

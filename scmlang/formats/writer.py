@@ -52,28 +52,47 @@ class TableWriter:
 
     def column(self, values: np.ndarray[Any, Any], type_: Type) -> pa.Array:
         if not type_.labels:
-            return pa.array(values)
+            return pa.array(values, from_pandas=True)
         labels = [as_text(label) for label in type_.labels] if self.is_text else type_.label_values
         return pa.DictionaryArray.from_arrays(values, pa.array(labels), safe=False)
+
+    def as_text(self, cells: pa.Array) -> pa.Array:
+        """Cells of any type, with their text made safe for a spreadsheet."""
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.dictionary_decode()
+        if not self.is_text or not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
+            return cells
+        coded = cells.dictionary_encode()
+        return pa.array(map(as_text, coded.dictionary.to_pylist()), cells.type).take(coded.indices)
 
     def encode(self, columns: Sequence[pa.Array]) -> bytes | pa.Table:
         table = pa.table(list(columns), names=self.names)
         if not self.is_text:
             return table
 
-        def text(quoting: str) -> bytes:
-            sink = pa.BufferOutputStream()
-            options = pa.csv.WriteOptions(
-                include_header=False, batch_size=8192, delimiter=self.separator, quoting_style=quoting
-            )
-            pa.csv.write_csv(table, sink, options)
-            return self._packed(sink.getvalue())
-
-        # Arrow quotes either all text or none, and refuses the latter where a cell needs quotes.
+        sink = pa.BufferOutputStream()
+        options = pa.csv.WriteOptions(
+            include_header=False, batch_size=8192, delimiter=self.separator, quoting_style="none"
+        )
         try:
-            return text("none")
-        except pa.ArrowInvalid:
-            return text("needed")
+            pa.csv.write_csv(table, sink, options)
+        except pa.ArrowException:
+            return self._packed(self._with_quotes(table))
+        return self._packed(sink.getvalue())
+
+    def _with_quotes(self, table: pa.Table) -> bytes:
+        """Arrow would quote every text, where only some cells need it."""
+        import pyarrow.compute as pc
+
+        cells = []
+        for name, column in zip(self.names, table.columns, strict=True):
+            try:
+                text = column.cast(pa.string()).fill_null("")
+            except pa.ArrowException:
+                raise ScmError(f"the column `{name}` holds {column.type}, which only Parquet can keep") from None
+            quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+            cells.append(pc.if_else(pc.match_substring_regex(text, f'["\r\n{self.separator}]'), quoted, text))
+        return "".join(f"{line}\n" for line in pc.binary_join_element_wise(*cells, self.separator).to_pylist()).encode()
 
     def _packed(self, content: Any) -> bytes:
         return gzip.compress(content, compresslevel=1, mtime=0) if self.compressed else content

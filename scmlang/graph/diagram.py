@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 from scmlang.ir.fold import fold
 from scmlang.ir.intervene import realize
 from scmlang.ir.linear import linear_terms
-from scmlang.ir.nodes import Const, Draw, Expr, Learned, Ref, noises, reads
+from scmlang.ir.nodes import Const, Draw, Expr, Learned, Ref, Supplied, reads, walk
 from scmlang.ir.printer import show, show_number
 from scmlang.ir.program import Program, Setting, Variables, ancestry, parents
 
-Look = Literal["endogenous", "exogenous", "latent", "hard", "soft"]
+Look = Literal["endogenous", "exogenous", "latent", "hard", "soft", "copy", "observed", "noise"]
 _MEANS = {"mean", "loc", "p"}
 _CAPTION_WIDTH = 40
 
@@ -60,10 +60,14 @@ def diagram(program: Program, values: Mapping[str, Const] | None = None) -> Diag
     return picture
 
 
+def shortened(text: str) -> str:
+    text = " ".join(text.split())
+    return text[: _CAPTION_WIDTH - 3] + "..." if len(text) > _CAPTION_WIDTH else text
+
+
 def set_node(name: str, setting: Setting) -> Node:
-    hard = not (reads(setting.value) or noises(setting.value))
-    value = " ".join(show(setting.value).split())
-    value = value[: _CAPTION_WIDTH - 3] + "..." if len(value) > _CAPTION_WIDTH else value
+    hard = all(type(node) in (Const, Supplied) for node in walk(setting.value) if not node.args)
+    value = shortened(show(setting.value))
     return Node(name, "hard" if hard else "soft", setting.target, f"{'~' if setting.soft else '='} {value}")
 
 

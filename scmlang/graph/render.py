@@ -18,6 +18,9 @@ _NODES = {
     "endogenous": {"fillcolor": "#e3f2fd", "color": _INK},
     "exogenous": {"fillcolor": "#ffffff", "color": _FAINT, "style": "filled,dashed"},
     "latent": {"fillcolor": "#e0e0e0", "color": _INK, "style": "filled,dashed"},
+    "copy": {"fillcolor": "#ede7f6", "color": "#5e35b1"},
+    "observed": {"fillcolor": "#a5d6a7", "color": _INK, "penwidth": "2"},
+    "noise": {"fillcolor": "#ffffff", "color": _FAINT, "shape": "plaintext", "fontsize": "11", "height": "0.2"},
     "hard": {"fillcolor": "#ffcdd2", "color": _CUT, "shape": "box", "penwidth": "2"},
     "soft": {"fillcolor": "#ffecb3", "color": _SOFT, "shape": "box", "style": "filled,rounded", "penwidth": "2"},
 }

@@ -66,6 +66,9 @@ class FrameBuffer:
                 (each.name, part.T if each.type.shape else part[0]) for each, part in zip(run, parts, strict=True)
             )
 
+    def scatter(self, name: str, rows: Tensor, value: Tensor) -> None:
+        self.slots[name][rows] = value.to(self.slots[name].dtype)
+
     def put(self, name: str, first_row: int, value: Tensor) -> None:
         slot = self.slots[name][first_row : first_row + len(value)]
         slot.copy_(value.reshape(slot.shape) if value.ndim > 2 else value)

@@ -19,7 +19,7 @@ from scmlang.ir.types import columns
 class Figures(NamedTuple):
     mean: float
     stderr: float
-    sd: float
+    sd: float | None
     min: float | None = None
     max: float | None = None
     heavy_tails: bool = False

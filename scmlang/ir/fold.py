@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from scmlang.ir import build
 from scmlang.ir.functions import FUNCTIONS
-from scmlang.ir.nodes import Call, Cast, Const, Expr, Product, Ref, Select, Sum
+from scmlang.ir.nodes import Call, Cast, Const, Expr, Lookup, Product, Ref, Select, Sum
 
 
 def fold(node: Expr, known: Mapping[str, Expr] | None = None) -> Expr:
@@ -33,6 +33,11 @@ def simplify(node: Expr) -> Expr:
         case Select(args=(Const(values=(position,)), *_)) if node.selector.type.shape == ():
             branch = node.branches[int(position)]
             return branch if branch.type.shape == node.type.shape else node
+        case Lookup() if not node.type.shape and all(type(arg) is Const for arg in node.args):
+            row = 0
+            for arg, levels in zip(node.args, node.levels, strict=True):
+                row = row * levels + int(scalar_value(arg) or 0)
+            return Const(node.type, (), node.table.rows[row], span=node.span)
         case Cast(args=(Const() as value,)) if node.type.kind == "label":
             code = node.type.labels.index(value.type.labels[int(value.value)])
             return Const(node.type, (), (float(code),), span=node.span)

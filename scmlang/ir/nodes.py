@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -133,6 +133,7 @@ class Lookup(Expr):
     """The table's row for the finite arguments, of which the last varies fastest."""
 
     table: Table
+    levels: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,11 +166,21 @@ class Draw(Expr):
         return len(self.args) > 2
 
 
+Measurement = Literal["score", "score_below", "log_density", "log_mass", "expectation"]
+
+
 @dataclass(frozen=True, slots=True)
 class Measure(Expr):
-    """What a distribution, its first argument, says of a value, its second."""
+    """What a distribution, its first argument, says of a value, its second if it needs one."""
 
-    function: Literal["score", "score_below", "log_density", "log_mass"]
+    function: Measurement
+
+
+@dataclass(frozen=True, slots=True)
+class Apply(Expr):
+    """A Python function of its arguments' tensors."""
+
+    function: Callable[..., Any]
 
 
 def walk(root: Expr) -> Iterator[Expr]:
@@ -180,6 +191,15 @@ def walk(root: Expr) -> Iterator[Expr]:
         yield node
         if node.args:
             pending += node.args[::-1]
+
+
+def outcomes(node: Expr) -> Iterator[Expr]:
+    """The branches that an expression can end in."""
+    if isinstance(node, Select | Match):
+        for branch in node.branches:
+            yield from outcomes(branch)
+    else:
+        yield node
 
 
 def reads(root: Expr) -> tuple[str, ...]:

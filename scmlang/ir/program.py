@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from scmlang.errors import ModelError, Source, Span, listing
 from scmlang.ir import nodes
-from scmlang.ir.nodes import Expr, Ref
+from scmlang.ir.nodes import Expr, Noise, Ref
 from scmlang.ir.types import Type
 
 Role = Literal["endogenous", "latent", "exogenous", "param", "const"]
@@ -42,6 +42,15 @@ class Variable:
     @cached_property
     def reads(self) -> tuple[str, ...]:
         return nodes.reads(self.body) if self.body else ()
+
+    @cached_property
+    def noises(self) -> tuple[Noise, ...]:
+        return nodes.noises(self.body) if self.body else ()
+
+    @cached_property
+    def has_arrays(self) -> bool:
+        """It is an array, or draws one."""
+        return bool(self.type.shape) or any(noise.type.shape for noise in self.noises)
 
     @property
     def inputs(self) -> tuple[str, ...]:

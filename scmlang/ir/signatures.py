@@ -100,9 +100,13 @@ SIGNATURES: dict[str, Signature] = {
     ),
     # A noiseless component of a mixture. It has no name in the language.
     "Point": _family(REAL, _given(value=FINITE)),
+    # A noise's score once evidence has narrowed it. It too has no name in the language.
+    "Window": _family(REAL, _given(start=EXTENDED), _given(end=EXTENDED)),
 }
 
-FAMILY_NAMES = tuple(name for name in SIGNATURES if name != "Point")
+FAMILY_NAMES = tuple(name for name in SIGNATURES if name not in ("Point", "Window"))
+LOCATION_FAMILIES = frozenset(("Normal", "Laplace", "Logistic", "Cauchy", "Gumbel", "StudentT"))
+"""A change of `mean` or `loc` moves each unit by just that much."""
 
 
 def is_vector_argument(family: str, name: str) -> bool:

@@ -26,7 +26,7 @@ def _rule(node: Expr) -> Expr:
     if isinstance(node, Match):
         subjects, row_of_cell = _cells(node)
         return _merge(subjects, [node.branches[row] for row in row_of_cell], node)
-    if isinstance(node, Select) and not node.selector.type.shape:
+    if isinstance(node, Select) and not node.selector.type.shape and node.selector.type.levels == len(node.branches):
         return _merge((node.selector,), node.branches, node)
     # Tabling the numbers of `0.1 * x` would hide that it is linear, so they are folded only if constant.
     return simplify(node) if node.args and all(type(arg) is Const for arg in node.args) else node
@@ -90,7 +90,13 @@ def _merge(subjects: Sequence[Expr], cells: Sequence[Expr], whole: Expr) -> Expr
     if len(branches) == 1:
         return branches[0]
     table = Table(tuple((float(form),) for form in cell_forms))
-    return build.select(Lookup(counting(len(branches)), tuple(subjects), table), branches, whole.span)
+    return build.select(
+        Lookup(counting(len(branches)), tuple(subjects), table, _levels(subjects)), branches, whole.span
+    )
+
+
+def _levels(subjects: Sequence[Expr]) -> tuple[int, ...]:
+    return tuple(subject.type.levels for subject in subjects)
 
 
 def _form(node: Expr) -> Hashable:
@@ -122,6 +128,6 @@ def _unify(subjects: tuple[Expr, ...], cells: Sequence[Expr]) -> Expr:
         rows = tuple(cell.values for cell in cells if isinstance(cell, Const))
         if rows.count(first.values) == len(rows):
             return first
-        return Lookup(join(cell.type for cell in cells), subjects, Table(rows), span=first.span)
+        return Lookup(join(cell.type for cell in cells), subjects, Table(rows), _levels(subjects), span=first.span)
     columns = zip(*(cell.args for cell in cells), strict=True)
     return build.with_args(first, [_unify(subjects, column) for column in columns])

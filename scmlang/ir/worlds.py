@@ -44,12 +44,18 @@ def lowered(variable: Variable, constants: Mapping[str, Expr]) -> Variable:
     return found
 
 
+def _depends_on(variable: Variable) -> tuple[str, ...]:
+    return variable.reads if variable.body else variable.inputs
+
+
 class Worlds:
     def __init__(self, variables: Variables) -> None:
         self.actual = World(variables)
         self.joint: dict[str, Variable] = {}
         """In causal order. The actual world's variables keep their names."""
         self.first_seen_in: dict[str, Intervention] = {}
+        self.bare_parents: dict[str, tuple[str, ...]] = {}
+        """Those of the variables that have no mechanism to read them."""
         self._settings: dict[World, Intervention] = {self.actual: ()}
         self._copies: dict[tuple[str, Expr | None], Variable] = {}
 
@@ -83,9 +89,11 @@ class Worlds:
         """A reference into the joint model, or a const's value."""
         placed, variables = world.placed, world.variables
         if name not in placed:
-            for each in depth_first([name], lambda at: () if at in placed else variables[at].reads):
+            for each in depth_first([name], lambda at: () if at in placed else _depends_on(variables[at])):
                 if each not in placed:
-                    placed[each] = self._place(variables[each], world)
+                    placed[each] = ref = self._place(variables[each], world)
+                    if variables[each].body is None and isinstance(ref, Ref):
+                        self.bare_parents[ref.name] = tuple(self.ref(at, world).name for at in variables[each].inputs)
         return placed[name]
 
     def ref(self, name: str, world: World) -> Ref:
@@ -117,7 +125,7 @@ class Worlds:
     def _is_unchanged(self, variable: Variable, world: World) -> bool:
         if self.actual.variables.get(variable.name) is not variable:
             return False
-        values = ((name, world.placed[name]) for name in variable.reads)
+        values = ((name, world.placed[name]) for name in _depends_on(variable))
         return all(
             value.name == name if isinstance(value, Ref) else value == self.value(name, self.actual)
             for name, value in values

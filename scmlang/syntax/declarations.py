@@ -7,13 +7,13 @@ from typing import NamedTuple, cast
 
 from scmlang.errors import did_you_mean
 from scmlang.ir import build
-from scmlang.ir.nodes import Const, Draw, Expr, Learned, Noise, Ref, noises, walk
+from scmlang.ir.nodes import Const, Draw, Expr, Learned, Noise, Ref, noises, outcomes, walk
 from scmlang.ir.program import Role, Variable
 from scmlang.ir.types import BOOL, INT, POSITIVE, REAL, Type, labelled
 from scmlang.syntax import expressions, references
 from scmlang.syntax.scope import FreshNoise, Place, Scope, each
 from scmlang.syntax.tree import Tree
-from scmlang.syntax.typing_rules import fitting, noise_by_component, outcomes, own_rank, within_size
+from scmlang.syntax.typing_rules import fitting, noise_by_component, own_rank, within_size
 
 _NAMED_TYPES = {"real": REAL, "positive": POSITIVE, "int": INT, "bool": BOOL, "label": Type("label")}
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from scmlang import limits
 from scmlang.errors import did_you_mean, listing
 from scmlang.ir import build
 from scmlang.ir.functions import FUNCTIONS
-from scmlang.ir.nodes import Call, Cast, Const, Dist, Draw, Expr, Match, Noise, Ref, Select, Undefined
+from scmlang.ir.nodes import Call, Cast, Const, Dist, Draw, Expr, Match, Noise, Ref, Select, Undefined, outcomes
 from scmlang.ir.printer import show_label, show_number, show_type
 from scmlang.ir.signatures import is_vector_argument
 from scmlang.ir.types import BOOL, Shape, Type, common_shape, join, labelled
@@ -100,15 +100,6 @@ def alike(nodes: Sequence[Expr], scope: Scope) -> list[Expr]:
         return each(nodes, lambda node: as_labels(node, union, scope))
     same_shape(nodes, scope)
     return list(nodes)
-
-
-def outcomes(node: Expr) -> Iterator[Expr]:
-    """The branches that an expression can end in."""
-    if isinstance(node, Select | Match):
-        for branch in node.branches:
-            yield from outcomes(branch)
-    else:
-        yield node
 
 
 def fitting(body: Expr, name: str, type_: Type, scope: Scope, *, strict: bool = True) -> Expr:

@@ -1,0 +1,130 @@
+"""The Python API's questions about data and other worlds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scmlang.compile.tensors import common_rows, is_per_row
+from scmlang.errors import ScmError
+from scmlang.infer.counterfactuals import Draws
+from scmlang.infer.expectations import sampler_of
+from scmlang.infer.questions import Answer, Questions, gathered
+from scmlang.infer.scene import Problems, Scene
+from scmlang.infer.tally import Effort, Tally
+from scmlang.infer.units import Units
+from scmlang.ir.program import Query, Variables
+from scmlang.ir.types import columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from scmlang.data import DataInMemory, Given
+
+
+def read(
+    data: Any, variables: Variables, given: Given, supplied: Mapping[str, Tensor]
+) -> tuple[DataInMemory | None, Units]:
+    """The units of the data, with what interventions give each of them."""
+    per_row = {key: tensor.detach().cpu() for key, tensor in supplied.items() if is_per_row(key)}
+    if data is None:
+        if given is not None:
+            raise ScmError("`given` names columns of the data, but there is no data")
+        return None, Units(common_rows(per_row, None) or 1, supplied=per_row)
+    from scmlang.data import DataInMemory
+
+    table = DataInMemory(data, variables, given)
+    common_rows(per_row, table.units.count)
+    return table, replace(table.units, supplied=per_row)
+
+
+def answer(
+    variables: Variables, query: Query, table: DataInMemory | None, units: Units, effort: Effort, seed: int
+) -> Answer:
+    if not units.count:
+        raise ScmError("the data has no rows")
+    questions = Questions(variables, [query], table.evidence if table else [], replace(effort, units=units.count), seed)
+    size = max(2**19 // len(query.rows), 64)
+    parts = [questions.add(units[start : start + size]) for start in range(0, units.count, size)]
+    result = gathered(query, questions.answers())
+    if not effort.per_unit:
+        return result
+    import pandas as pd
+
+    own = np.concatenate([np.stack([column for pair in part for column in pair]) for part in parts], axis=1)
+    return replace(result, units=pd.DataFrame(own.T, table and table.frame.index, questions.columns))
+
+
+def drawn(draws: Draws, table: DataInMemory, units: Units, count: int | None, *, pass_through: bool) -> Any:
+    """A DataFrame with the data's index, or tensors if that is what the data was."""
+    import pandas as pd
+
+    buffer = draws.run(units, count or 1)
+    if table.as_tensors:
+        return _tensors(draws, buffer.slots, count)
+    source = table.frame if count is None else table.frame.iloc[np.repeat(np.arange(units.count), count)]
+    frame = buffer.frame(source.index)
+    others = [at for at in range(source.shape[1]) if at not in table.known] if pass_through else []
+    if pass_through and (others or list(table.known.values()) != list(frame.columns[: len(table.known)])):
+        place = {name: at for at, name in table.known.items()}
+        order = [place.get(name, source.shape[1] + at) for at, name in enumerate(frame.columns)] + others
+        frame = pd.concat([frame, source.iloc[:, others]], axis=1).iloc[:, np.argsort(order)]
+    if count is not None:
+        frame = pd.concat(
+            [frame, pd.DataFrame({draw_column(frame.columns): np.tile(np.arange(count), units.count)}, frame.index)],
+            axis=1,
+        )
+    frame.attrs = {
+        "evidence": table.evidence,
+        "uncertain": list(draws.uncertain),
+        "method": sampler_of(list(draws.engines)),
+        "seed": draws.seed,
+    }
+    return frame
+
+
+def draw_column(taken: Sequence[Any]) -> str:
+    name = "draw"
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _tensors(draws: Draws, slots: Mapping[str, Tensor], count: int | None) -> dict[str, Tensor]:
+    found = {}
+    for variable in draws.shown:
+        values = torch.stack([slots[name] for name in columns(variable.name, variable.type)], dim=1)
+        values = values.long() if variable.type.labels else values.double()
+        found[variable.name] = values.reshape(-1, *[count] * (count is not None), *variable.type.shape)  # type: ignore[list-item]
+    return found
+
+
+def log_likelihood(
+    variables: Variables, table: DataInMemory, units: Units, effort: Effort, seed: int
+) -> pd.Series | Tensor:
+    import pandas as pd
+
+    scene = Scene(variables, table.evidence)
+    scene.close()
+    problems = Problems(scene, [], [], replace(effort, units=max(units.count, 1), per_unit=True), weigh=True)
+    rows = units.rows(seed)
+    parts = [
+        (index, problem.tally(rows[index], insist=False)) for index, problem in problems.over(units) if units.count
+    ]
+    tally = Tally.merged(units.count, parts) if parts else None
+    log_z = tally.log_z.copy() if tally else np.zeros(0)
+    if table.as_tensors:
+        return torch.from_numpy(log_z)
+    result = pd.Series(log_z, table.frame.index, name="log_prob")
+    errors = tally.z_dev if tally else None
+    result.attrs = {
+        "evidence": table.evidence,
+        "method": sampler_of(tally.engines if tally else ()),
+        "stderr": 0.0 if errors is None else float(np.sqrt(np.square(errors[log_z > -np.inf]).sum())),
+    }
+    return result

@@ -1,0 +1,163 @@
+"""The work of `scmlang run`: on fresh units, on stated facts, or on a data file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scmlang.asking import draw_column
+from scmlang.cli import display, tables
+from scmlang.compile.modules import starting_parameters
+from scmlang.errors import ScmError, counted
+from scmlang.infer.columns import column_names
+from scmlang.infer.counterfactuals import Draws
+from scmlang.infer.posterior_summary import PosteriorSummary
+from scmlang.infer.questions import Answer, Questions
+from scmlang.infer.sampling import Sampler, device_named
+from scmlang.infer.scene import with_values
+from scmlang.infer.simulation import Simulation
+from scmlang.infer.summary import Line
+from scmlang.infer.tally import CPU, Effort
+from scmlang.infer.units import Units
+from scmlang.ir.intervene import realize
+from scmlang.ir.nodes import Expr
+from scmlang.ir.program import Intervention, Program
+from scmlang.ir.types import INT
+from scmlang.ir.worlds import World, Worlds
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from scmlang.data import DataFile
+
+_ROWS = 100_000
+_EXAMPLES = 20_000
+_CELLS = 2**22
+
+
+@dataclass(frozen=True)
+class Result:
+    rows: int | None
+    extent: str
+    method: str
+    lines: list[Line]
+    notes: list[str] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+
+
+class Run:
+    def __init__(
+        self, program: Program, action: Intervention, facts: Sequence[Expr], rows: int | None, seed: int, effort: Effort
+    ) -> None:
+        self.program, self.action, self.facts, self.rows, self.seed = program, action, facts, rows, seed
+        self.effort = replace(effort, draws=rows and max(rows, 2))
+        self.declared, self.parameters = realize(program), starting_parameters(program.variables)
+        self.variables = with_values(self.declared, self.parameters)
+        self.first_units, self.evidence = Units(), list[str]()
+
+    def _worlds(self) -> tuple[Worlds, list[World]]:
+        worlds = Worlds(self.declared)
+        shown = list(dict.fromkeys([worlds.actual, worlds.within(worlds.actual, self.action)]))
+        # An intervention can complete a model that would not run without it.
+        return worlds, shown[-1:] if any(each.body is None for each in self.declared.values()) else shown
+
+    def simulated(self, output: str | None, device: str | None) -> Result:
+        rows, simulation = self.rows or _ROWS, Simulation(*self._worlds())
+        sampler = Sampler(simulation.plan, self.parameters, self.seed, device_named(device))
+        with ExitStack() as stack:
+            writer = stack.enter_context(_writing(output, column_names(simulation.variables))) if output else None
+            lines = simulation.summarise(rows, sampler, writer, stack.enter_context(display.progress(rows)))
+        return Result(rows, f"{counted(rows, 'unit')}, seed {self.seed}", "ancestral sampling", lines)
+
+    def on_facts(self, output: str | None) -> Result:
+        effort = replace(self.effort, draws=None) if output else self.effort
+        summary = PosteriorSummary(self.variables, self.action, [], self.facts, effort, self.seed)
+        summary.add(Units())
+        result = self._summarised(summary, (self.rows or _ROWS) if output else None, seeded=bool(output))
+        if output and result.rows:
+            draws = Draws.of_world(self.variables, self.action, [], self.facts, effort, self.seed)
+            size = min(max(_CELLS // len(draws.columns), 1), 2**15)
+            with (
+                _writing(output, [each.name for each in draws.columns]) as writer,
+                display.progress(result.rows) as advance,
+            ):
+                for part, start in enumerate(range(0, result.rows, size)):
+                    count = min(size, result.rows - start)
+                    slots = draws.run(Units(), count, part=part).slots
+                    writer.write(
+                        writer.encode([writer.column(slots[each.name].numpy(), each.type) for each in draws.columns])
+                    )
+                    advance(count)
+        return result
+
+    def on_data(self, source: DataFile, output: str | None, count: int | None) -> Result:
+        effort, self.evidence = replace(self.effort, units=source.rows_at_least, picks=count or 1), source.evidence
+        summary = PosteriorSummary(self.variables, self.action, source.evidence, self.facts, effort, self.seed)
+        rows, size = 0, 2**20
+        with ExitStack() as stack:
+            if output:
+                unmeasured = None if count else set(source.known.values())
+                draws = Draws.of_world(self.variables, self.action, source.evidence, (), effort, self.seed, unmeasured)
+                names, types = [each.name for each in draws.columns], [each.type for each in draws.columns]
+                numbering = [draw_column([*names, *source.headers])] if count else []
+                write = stack.enter_context(tables.beside_data(output, source, names + numbering, [*types, INT]))
+                size = _CELLS // (len(names) * (count or 1))
+            advance = stack.enter_context(display.progress(None))
+            for batch in tables.in_pieces(source, size):
+                units = batch.units
+                self.first_units = self.first_units if rows else units[:_EXAMPLES]
+                if output:
+                    if not count:
+                        draws.require_certain(units)
+                    values = [slot.numpy() for slot in draws.run(units, count or 1).slots.values()]
+                    write(batch, values + ([np.tile(np.arange(count), units.count)] if count else []))
+                summary.add(units)
+                rows += units.count
+                advance(units.count)
+            return self._summarised(summary, rows, seeded=bool(count))
+
+    def _summarised(self, summary: PosteriorSummary, rows: int | None, seeded: bool) -> Result:
+        lines, method, notes = summary.result()
+        return Result(rows, method + f", seed {self.seed}" * (seeded or method != "exact"), method, lines, notes)
+
+    def own_queries(self) -> dict[str, Any]:
+        """The answers to the file's queries, and why any has none."""
+        answers, notes = [], []
+        for query in self.program.queries.values():
+            try:
+                questions = Questions(self.variables, [query], [], self.effort, self.seed)
+                questions.add(Units())
+                answers += questions.answers()
+            except ScmError as error:
+                notes.append(f"{query.name}: no answer: {' '.join(str(error).split())}")
+        return {"answers": answers, "notes": notes}
+
+    def examples(self, changed: str) -> dict[str, pd.DataFrame]:
+        """Some units in each world, for a picture."""
+        units = self.first_units
+        if not (self.facts or self.evidence):
+            worlds, shown = self._worlds()
+            frames = [
+                Simulation(worlds, [each]).frame(_EXAMPLES, self.seed, self.parameters, None, CPU) for each in shown
+            ]
+        elif self.facts and self.evidence:
+            raise ScmError("--plot takes --observed or --data, but not both")
+        else:
+            effort, count = replace(self.effort, draws=None, units=units.count), max(_EXAMPLES // units.count, 1)
+            frames = [
+                Draws.of_world(self.variables, action, self.evidence, self.facts, effort, self.seed)
+                .run(units, count)
+                .frame()
+                for action in dict.fromkeys([(), self.action])
+            ]
+        return dict(zip(["actual", changed][-len(frames) :] if self.action else ["actual"], frames, strict=True))
+
+
+def _writing(path: str, names: Sequence[str]) -> Any:
+    from scmlang.formats.writer import writing_table
+
+    return writing_table(path, names)

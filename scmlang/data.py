@@ -1,0 +1,141 @@
+"""Files, frames and dicts of tensors as evidence about units."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from torch import Tensor
+
+from scmlang.compile.tensors import rows_of
+from scmlang.errors import ScmError
+from scmlang.files import PathLike
+from scmlang.formats.cells import Array, BadCell, Cells, checked
+from scmlang.formats.columns import SKIPPED, Schema, listed
+from scmlang.formats.reader import Piece, read_table
+from scmlang.infer.units import Units
+from scmlang.ir.program import Variables
+from scmlang.ir.types import Type, columns
+
+Given = str | Sequence[str] | None
+
+
+class Batch(NamedTuple):
+    units: Units
+    cells: list[pa.Array]
+    """Every column of these rows, as it was typed."""
+
+
+def _units(decoders: Mapping[str, Callable[[], Array]], count: int, first: int, label: Callable[[int], str]) -> Units:
+    values = {}
+    for name, decode in decoders.items():
+        try:
+            values[name] = decode()
+        except BadCell as error:
+            raise ScmError(f"{label(first + error.position)}, column `{name}`: {error}") from None
+    with np.errstate(all="ignore"):
+        gaps = tuple(name for name, column in values.items() if math.isnan(column.sum()) and np.isnan(column).any())
+    return Units(count, values, first, label, gaps=gaps)
+
+
+class DataFile:
+    def __init__(self, path: PathLike, variables: Variables, given: Given = None, names: str | None = None) -> None:
+        self.path, self.schema = path, Schema(variables, given)
+        self.table = read_table(path, self.schema.column, listed(names) if names else None)
+        self.headers = [
+            f"_{at + 1}" if names and name == SKIPPED else name for at, name in enumerate(self.table.headers)
+        ]
+        self.known = self.schema.match(self.headers, str(path))
+        """The model's name for each column that it knows, by position."""
+        self.evidence = [
+            name for name in self.schema.types if name in set(self.known.values()) and self.schema.is_evidence(name)
+        ]
+        ahead = list(itertools.islice(self.table.pieces, 2))
+        if not ahead:
+            raise ScmError(f"{path} has no rows")
+        self.rows_at_least = sum(len(piece.lines) for piece in ahead)
+        self._pieces: Iterator[Piece] = itertools.chain(ahead, self.table.pieces)
+
+    def batches(self) -> Iterator[Batch]:
+        place = {name: at for at, name in self.known.items()}
+        reader, first, types = Cells(self.table.separator), 0, self.schema.types
+        for cells, lines in self._pieces:
+
+            def label(row: int, first: int = first, lines: Array = lines) -> str:
+                return f"{self.path}, row {row + 1}" + f" (line {lines[row - first]})" * self.table.has_lines
+
+            own = {name: cells[place[name]] for name in self.evidence}
+            reader.look_over(column for name, column in own.items() if types[name].kind != "label")
+            decoders = {name: functools.partial(reader.decode, column, types[name]) for name, column in own.items()}
+            yield Batch(_units(decoders, len(lines), first, label), cells)
+            first += len(lines)
+
+
+class DataInMemory:
+    """A DataFrame, a dict of tensors, or a file that is read whole."""
+
+    def __init__(self, data: Any, variables: Variables, given: Given = None) -> None:
+        self.schema = Schema(variables, given)
+        self.as_tensors = isinstance(data, Mapping) and any(isinstance(values, Tensor) for values in data.values())
+        codes: dict[str, Array] = {}
+        if isinstance(data, str | os.PathLike):
+            file = DataFile(data, variables, given)
+            batches = list(file.batches())
+            codes = {name: np.concatenate([each.units.columns[name] for each in batches]) for name in file.evidence}
+            whole = [pa.chunked_array(parts) for parts in zip(*(each.cells for each in batches), strict=True)]
+            data = pa.table(whole, names=file.headers).to_pandas()
+        elif isinstance(data, Mapping):
+            data, codes = _from_mapping(data, variables)
+        elif isinstance(data, pd.Series):
+            data = data.to_frame().T.infer_objects()
+        if not isinstance(data, pd.DataFrame):
+            raise ScmError(f"data must be a DataFrame, a dict of tensors or a file's path, not {type(data).__name__}")
+        self.frame = data
+        self.known = self.schema.match([str(name) for name in data.columns], "the data")
+        series = {self.known[at]: column for at, (_, column) in enumerate(data.items()) if at in self.known}
+        self.evidence = [name for name in self.schema.types if name in series and self.schema.is_evidence(name)]
+        reader, types = Cells(), self.schema.types
+        decoders = {
+            name: functools.partial(checked, codes[name], types[name])
+            if name in codes
+            else functools.partial(_decoded, series[name], types[name], reader)
+            for name in self.evidence
+        }
+        self.units = _units(decoders, len(data), 0, lambda row: f"row {data.index[row]}")
+
+
+def _from_mapping(data: Mapping[str, Any], variables: Variables) -> tuple[pd.DataFrame, dict[str, Array]]:
+    """With the columns that tensors gave, in which a label is its position."""
+    cells: dict[str, Any] = {}
+    codes: dict[str, Array] = {}
+    for name, values in data.items():
+        variable = variables.get(name)
+        if variable and variable.visible and (isinstance(values, Tensor) or variable.type.shape):
+            numbers = rows_of(variable, values).detach().cpu().reshape(-1, variable.type.size).T.contiguous().numpy()
+            codes.update(zip(columns(name, variable.type), numbers, strict=True))
+            cells.update(zip(columns(name, variable.type), numbers, strict=True))
+        else:
+            values = values.detach().cpu().numpy() if isinstance(values, Tensor) else values
+            cells[name] = list(values) if np.ndim(values) > 1 else values
+    try:
+        return pd.DataFrame(cells if any(map(np.ndim, cells.values())) else [cells], copy=False), codes
+    except ValueError:
+        raise ScmError("the columns of the data differ in length") from None
+
+
+def _decoded(series: pd.Series, type_: Type, reader: Cells) -> Array:
+    if type_.kind != "label" and series.dtype.kind in "fiub":
+        plain = isinstance(series.dtype, np.dtype)
+        return checked(series.to_numpy(np.float64) if plain else series.to_numpy(np.float64, na_value=np.nan), type_)
+    try:
+        column = pa.array(series)
+    except pa.ArrowException:
+        column = pa.array([None if pd.isna(cell) is True else str(cell) for cell in series], pa.string())
+    return reader.decode(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column, type_)

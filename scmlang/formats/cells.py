@@ -1,0 +1,175 @@
+"""A table's cells as a variable's values: float64, with a label's code for a label and NaN for the unknown."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scmlang.errors import ScmError, did_you_mean, listing
+from scmlang.ir.printer import show_label
+from scmlang.ir.types import Type
+
+Array = np.ndarray[Any, Any]
+
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "<na>")
+_TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_GROUPED = r"^[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{point}\d*)?$"
+_EITHER = r"^[-+]?[1-9]\d{{0,2}}\{mark}\d{{3}}$"
+
+
+class BadCell(ScmError):
+    def __init__(self, position: int, message: str) -> None:
+        super().__init__(message)
+        self.position = position
+
+
+def _first(mask: pa.Array) -> int:
+    return pc.index(mask, True).as_py()
+
+
+def _is_text(column: pa.Array) -> bool:
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+class Cells:
+    """Decodes the columns of one table, which has one decimal mark throughout."""
+
+    def __init__(self, separator: str = ",") -> None:
+        self.separator = separator
+        self.marks: set[str] = set()
+        """The decimal marks that cells have proved."""
+        self.assumed: str | None = None
+
+    def look_over(self, columns: Iterable[pa.Array]) -> None:
+        """Learn the decimal mark from columns of numbers."""
+        texts = [column for column in columns if _is_text(column)]
+        if "," not in self.marks and not any(
+            b"," in memoryview(column.buffers()[2] or b"").tobytes() for column in texts
+        ):
+            return
+        for column in map(pc.utf8_trim_whitespace, texts):
+            for mark in {".", ","} - self.marks:
+                last = pc.match_substring_regex(column, rf"^[^{mark}]*\{mark}\d+([eE][-+]?\d+)?$")
+                if pc.any(pc.and_not(last, pc.match_substring_regex(column, _EITHER.format(mark=mark)))).as_py():
+                    self.marks.add(mark)
+
+    def decode(self, column: pa.Array, type_: Type) -> Array:
+        if type_.kind == "label" or pa.types.is_dictionary(column.type) or (type_.levels and _is_text(column)):
+            return self._by_distinct(column, type_)
+        if _is_text(column):
+            values = self._numbers(column)
+        elif pa.types.is_temporal(column.type) or pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+            raise BadCell(0, f"expected numbers, but the column holds {column.type}")
+        else:
+            values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return checked(values, type_)
+
+    def _by_distinct(self, column: pa.Array, type_: Type) -> Array:
+        if pa.types.is_null(column.type):
+            return np.full(len(column), np.nan)
+        coded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+        codes = coded.indices.cast(pa.int64()).fill_null(len(coded.dictionary)).to_numpy()
+        used = np.flatnonzero(np.bincount(codes, minlength=len(coded.dictionary) + 1)[:-1])
+        cells, values = coded.dictionary.take(used), np.full(len(coded.dictionary) + 1, np.nan)
+        try:
+            if type_.kind == "label":
+                read = _label_reader(type_)
+                values[used] = [read(at, cell) for at, cell in enumerate(cells.to_pylist())]
+            else:
+                values[used] = checked(self._numbers(cells), type_) if _is_text(cells) else self.decode(cells, type_)
+        except BadCell as error:
+            raise BadCell(int(np.argmax(codes == used[error.position])), str(error)) from None
+        return values[codes]
+
+    def _numbers(self, column: pa.Array) -> Array:
+        if "," not in self.marks:
+            try:
+                return pc.if_else(pc.equal(column, ""), None, column).cast(pa.float64()).to_numpy(zero_copy_only=False)
+            except pa.ArrowInvalid:
+                pass
+        text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(column)), "\N{MINUS SIGN}", "-")
+        text = pc.if_else(pc.is_in(text, pa.array(_MISSING, text.type)), None, text)
+        truths = pc.index_in(text, pa.array(list(_TRUTHS), text.type))
+        text = pc.coalesce(pa.array([str(int(each)) for each in _TRUTHS.values()], text.type).take(truths), text)
+        text = self._with_points(text, column)
+        if (bad := _first(pc.invert(pc.match_substring_regex(text, _NUMBER)))) >= 0:
+            raise BadCell(bad, f"`{str(column[bad].as_py())[:60]}` is not a number")
+        return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+    def _with_points(self, text: pa.Array, written: pa.Array) -> pa.Array:
+        spaced = pc.match_substring_regex(text, r"^[-+]?\d{1,3}([ '\x{a0}\x{202f}’]\d{3})+([.,]\d*)?$")
+        text = pc.if_else(spaced, pc.replace_substring_regex(text, r"[ '\x{a0}\x{202f}’]", ""), text)
+        point = (
+            next(iter(self.marks))
+            if len(self.marks) == 1
+            else ","
+            if self.separator == ";" and not self.marks
+            else None
+        )
+        doubtful = _first(pc.match_substring_regex(text, r"^[-+]?\d[\d.]*,\d"))
+        if doubtful >= 0 and point is None:
+            cause = (
+                "the table has both decimal points and decimal commas"
+                if self.marks
+                else "its comma may be decimal or may mark thousands"
+            )
+            raise BadCell(
+                doubtful, f"`{written[doubtful].as_py()}` is ambiguous, as {cause}; write it with a point, and no comma"
+            )
+        if point is None or (doubtful < 0 and not self.marks):
+            return text
+        group = "," if point == "." else "."
+        grouped = pc.match_substring_regex(text, _GROUPED.format(group=group, point=point))
+        return pc.replace_substring(pc.if_else(grouped, pc.replace_substring(text, group, ""), text), point, ".")
+
+
+def checked(values: Array, type_: Type) -> Array:
+    with np.errstate(all="ignore"):
+        if not type_.discrete and type_.kind != "positive" and math.isfinite(values.sum()):
+            return values
+        bad = np.isinf(values) | (values < 0 if type_.kind == "positive" or type_.levels else False)
+        if type_.discrete:
+            bad |= (values > np.floor(values)) | (values >= (type_.levels or np.inf))
+    if bad.any():
+        at = int(bad.argmax())
+        raise BadCell(at, f"the value must be {type_.meaning}, but it is {values[at]:.12g}")
+    return values
+
+
+def _label_reader(type_: Type) -> Callable[[int, Any], float]:
+    exact = {label: float(code) for code, label in enumerate(type_.labels)}
+    loose: dict[object, set[float]] = {}
+    for label, code in exact.items():
+        loose.setdefault(_loosely(label), set()).add(code)
+
+    def read(position: int, cell: Any) -> float:
+        text = "" if cell is None else str(cell)
+        for spelling in (text, text.strip(), text.strip().removeprefix("'")):
+            if spelling in exact:
+                return exact[spelling]
+        if text.strip().lower() in _MISSING:
+            return math.nan
+        if len(fitting := loose.get(_loosely(text), set())) == 1:
+            return next(iter(fitting))
+        if not type_.labels:
+            raise BadCell(position, "the model does not list this variable's labels")
+        hint = did_you_mean(text, type_.labels)
+        choices = listing(map(show_label, type_.labels))
+        raise BadCell(position, f"`{text[:60]}` is not one of the labels {choices}" + f"; {hint}" * bool(hint))
+
+    return read
+
+
+def _loosely(text: str) -> object:
+    """The same for `TRUE`, `true`, `1` and `1.0`, and for a word in any letter case."""
+    text = " ".join(text.casefold().split())
+    if re.match(_NUMBER, number := re.sub(r",(0{1,2})$", r".\1", text)):
+        return float(number)
+    return {"true": 1.0, "false": 0.0}.get(text, text)

@@ -1,0 +1,223 @@
+"""The general engine: solve for what the evidence fixes, weigh or enumerate the rest, and run the model forward."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scmlang.compile.evaluator import Evaluator
+from scmlang.compile.noise import NoiseStreams
+from scmlang.compile.operations import as_number
+from scmlang.families.rank import Rank
+from scmlang.infer import moments, parallel
+from scmlang.infer.clouds import MOST_CASES, TEMPERING, Cloud, Clouds, draws_for
+from scmlang.infer.discrete.engine import Elimination
+from scmlang.infer.gaussian import Gaussian
+from scmlang.infer.inversion.solver import Solver
+from scmlang.infer.means import Means
+from scmlang.infer.network import Fact, Network, Observation
+from scmlang.infer.tally import CPU, INVERSION, Effort, Rows, Tally, Target, in_blocks
+from scmlang.infer.weights import NEGLIGIBLE, Weights
+from scmlang.ir.nodes import Noise, Supplied, reads
+from scmlang.ir.program import Variable, depth_first
+from scmlang.ir.types import REAL
+
+ANCESTRAL, POSTERIOR = "ancestral sampling", "posterior sampling"
+Store = Callable[[Rows, int, Tensor], None]
+"""Takes some rows, a target's position, and its draws for each of those rows."""
+
+_SLICE_NUMBERS = 2**23
+_FEW_CASES = 256
+
+
+class Exact(NamedTuple):
+    """Engines that draw parts of the posterior exactly."""
+
+    discrete: Elimination | None = None
+    gaussian: Gaussian | None = None
+
+
+class NotDrawable(Exception):
+    """The discrete engine's draws would not fix the noise."""
+
+
+class Abduction:
+    def __init__(
+        self,
+        network: Network,
+        facts: Sequence[Fact],
+        targets: Sequence[Target],
+        effort: Effort,
+        exact: Exact = Exact(),  # noqa: B008
+        enumerated: Sequence[Variable] = (),
+    ) -> None:
+        self.effort, self.exact_parts = effort, exact
+        self.network = network = (exact.discrete.network if exact.discrete else network).copy()
+        self._reach = [network.free(target.value) for target in targets] if any(exact) else [0] * len(targets)
+        self._drawn_bits = network.free(*(fact.subject for part in exact if part for fact in part.facts))
+        self._take_exact_draws()
+        solver = Solver(network, effort)
+        for variable in enumerated:
+            solver.enumerate(variable)
+        solver.solve(facts)
+        self.weights = Weights(solver)
+        self.clouds = Clouds(self.weights, effort)
+        means, network.title = Means(network), "the query"
+        values = [each.value if each.spread else means.of(each.value, self.weights.bits) for each in targets]
+        self.outputs = [network.name(value, scratch=isinstance(value, Noise)) for value in values]
+        self.plan = network.plan(self.outputs)
+        self.fresh = [noise for noise in self.plan.noises if noise not in self.weights.axis_of]
+        self.is_exact = self.clouds.enumerated and not (self.fresh or any(exact))
+        self.method = INVERSION if self.is_exact else POSTERIOR if facts or any(exact) else ANCESTRAL
+        self.draws, self.groups = (self.clouds.draws, 1) if self.is_exact else draws_for(effort)
+        self.slice = max(min(2**16, _SLICE_NUMBERS // (self.plan.width + len(self.plan.tensors) * any(exact))), 1)
+
+    @classmethod
+    def best(
+        cls, network: Network, facts: Sequence[Fact], targets: Sequence[Target], effort: Effort, exact: Exact
+    ) -> Abduction:
+        """With a few finite unknowns enumerated, if that takes sampling out of the weights or the answer."""
+        plain = cls(network, facts, targets, effort, exact)
+        if plain.is_exact or any(exact) or len(plain.fresh) + len(plain.weights.noises) > 16:
+            return plain
+        for roots in (
+            [*(each.subject for each in facts), *(each.value for each in targets)],
+            [each.subject for each in facts],
+        ):
+            names = depth_first(
+                (name for root in roots for name in reads(root)), lambda at: network.variables[at].reads
+            )
+            finite = [each for name in names if (each := network.variables[name]).noises and each.type.levels]
+            if (
+                finite
+                and math.prod(each.type.levels for each in finite) <= _FEW_CASES
+                and not any(each.has_arrays for each in finite)
+            ):
+                other = cls(network, facts, targets, effort, exact, finite)
+                few = other.weights.cases * effort.units <= MOST_CASES**2
+                if few and (other.is_exact or (other.clouds.enumerated and not plain.clouds.enumerated)):
+                    return other
+        return plain
+
+    def _take_exact_draws(self) -> None:
+        network, (discrete, gaussian) = self.network, self.exact_parts
+        for noise in gaussian.noises if gaussian else ():
+            network.solve(noise, Supplied(REAL, (), _key(noise)))
+        if discrete:
+            unknowns = (
+                Observation(ref.name, Supplied(ref.type, (), _key(ref.name)), "") for ref in discrete.unknowns()
+            )
+            solver = Solver(network, self.effort)
+            solver.solve([*network.pin(unknowns), *discrete.noisy_facts()])
+            if network.free(*(term.log_weight for term in solver.terms)):
+                raise NotDrawable
+
+    def _values(
+        self, rows: Rows, points: Tensor, part: int, share: Tensor | None, wild: bool = False
+    ) -> Iterator[Tensor]:
+        """Each target's value, for each row and draw. With `wild`, fresh noise runs to its extremes."""
+        batch, (discrete, gaussian) = tuple(points.shape[1:]), self.exact_parts
+        seeded = replace(rows, seed=rows.seed_for("forward", part, batch))
+        tensors = rows.across()
+        for engine in filter(None, (discrete, gaussian)):
+            tensors.update((_key(name), draws) for name, draws in engine.draw(seeded, batch[1]).items())
+        streams = NoiseStreams(seeded.seed, 0, batch, CPU)
+
+        def rank(noise: Noise) -> Rank:
+            if noise in self.weights.axis_of:
+                return Rank(self.weights.score(noise, points))
+            return Rank(4 * streams(noise).score) if wild else streams(noise)
+
+        block = Evaluator(batch, CPU, rank, tensors)
+        self.plan.tensors_on(CPU, tensors)
+        yield from (value.expand(batch) for _, value in self.plan.run(block, fill=False))
+        if block.faults and not wild:
+            among = (
+                None if share is None else (share > 0) & ((share * block.faulty()).sum(1, keepdim=True) > NEGLIGIBLE)
+            )
+            rows.raise_fault(block, among)
+
+    def tally(self, rows: Rows) -> Tally:
+        return in_blocks(rows, max(self.slice // max(self.draws, self.clouds.draws), 1), self._tally)
+
+    def _tally(self, rows: Rows) -> Tally:
+        parts = [(cloud.index, self._tally_cloud(rows[cloud.index], cloud)) for cloud in self.clouds.of(rows)]
+        return Tally.merged(len(rows), parts)
+
+    def _tally_cloud(self, rows: Rows, cloud: Cloud) -> Tally:
+        points, share, groups = cloud.points, cloud.share, cloud.groups
+        repeats = 1
+        if groups == 1 and not self.is_exact:
+            # Each group holds every case of the enumeration, with fresh noise each time.
+            groups, repeats = self.groups, -(-self.draws // (self.groups * share.shape[1]))
+        size = share.shape[1] * repeats if cloud.groups == 1 else share.shape[1] // groups
+        slices = moments.slices(
+            groups, size, max(self.slice // len(rows), 1), share.shape[1] if cloud.groups == 1 else 1
+        )
+
+        def reduce(part: moments.Slice) -> moments.Partial:
+            if cloud.groups == 1:
+                copies = (part.stop - part.start) // share.shape[1]
+                own, weight = points.repeat(1, 1, copies), share.repeat(1, copies) / (groups * repeats)
+            else:
+                own, weight = points[:, :, part.start : part.stop], share[:, part.start : part.stop]
+            values = (as_number(value) for value in self._values(rows, own, part.start, weight))
+            return moments.partial(values, weight, part, tails=groups > 1)
+
+        method = self.method if cloud.groups == 1 else cloud.method
+        tally = moments.tally(list(parallel.in_order(reduce, slices)), cloud.log_z, cloud.order, groups, method)
+        tally.z_dev = tally.z_dev if cloud.groups > 1 else None
+        tally.searched = np.full(len(rows), cloud.method == TEMPERING)
+        self._explain(tally, rows, cloud)
+        return tally
+
+    def _explain(self, tally: Tally, rows: Rows, cloud: Cloud) -> None:
+        for row in np.flatnonzero(tally.log_z == -np.inf)[:1]:
+            some = cloud.points[:, row : row + 1, :MOST_CASES].clone()
+            tally.reasons[rows.ids[row]] = functools.partial(
+                self.weights.reason, some, rows[row : row + 1], cloud.groups == 1
+            )
+
+    def varies(self, position: int) -> bool:
+        """Whether the evidence may leave a target open."""
+        return bool(self.network.free(self.outputs[position]) | self._reach[position] & self._drawn_bits)
+
+    def draw(self, rows: Rows, count: int, store: Store, *, wild: bool = False) -> Tally:
+        """Store `count` draws of the targets for each row whose evidence is possible."""
+
+        def work(own: Rows) -> Tally:
+            parts = []
+            for cloud in self.clouds.of(own):
+                served = own if len(cloud.index) == len(own) else own[cloud.index]
+                nothing = np.empty((len(served), 0))
+                method = self.method if cloud.groups == 1 else cloud.method
+                tally = Tally(cloud.log_z.numpy(), cloud.order.numpy(), nothing, nothing, (method,))
+                self._explain(tally, served, cloud)
+                parts.append((cloud.index, tally))
+                if not tally.reasons:
+                    for position, value in enumerate(
+                        self._values(served, _picked(cloud, count, served), 0, None, wild)
+                    ):
+                        store(served, position, value)
+            return Tally.merged(len(own), parts)
+
+        return in_blocks(rows, max(self.slice // max(count, self.clouds.draws), 1), work)
+
+
+def _picked(cloud: Cloud, count: int, rows: Rows) -> Tensor:
+    if not len(cloud.points):
+        return cloud.points.new_empty((0, len(rows), count))
+    marks = torch.from_numpy(1 - np.random.default_rng(rows.seed_for("pick")).random((len(rows), count)))
+    sums = cloud.share.cumsum(1)
+    return cloud.points.gather(2, torch.searchsorted(sums, marks * sums[:, -1:]).expand(len(cloud.points), -1, -1))
+
+
+def _key(drawn: Noise | str) -> str:
+    return f"\x00drawn {drawn!r}"

@@ -1,0 +1,1 @@
+"""Exact inference where every unknown takes finitely many values."""

@@ -1,0 +1,139 @@
+"""Variable elimination, for many rows of evidence at once."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scmlang.infer.columns import Array
+
+Scope = tuple[str, ...]
+_WORTH_A_BETTER_ORDER = 2**17
+_SAFE_PRODUCT = 6
+
+
+class Factor(NamedTuple):
+    scope: Scope
+    table: Array
+    """An axis for each name, and a last one for the rows, of length 1 if they agree."""
+
+
+class Order(NamedTuple):
+    names: list[str]
+    largest: int
+    total: int
+    """The cells of the tables that it makes for one row."""
+
+
+def order(scopes: Iterable[Scope], kept: Collection[str], levels: Mapping[str, int], limit: int) -> Order | None:
+    """A greedy order, or None if it needs a table of more than `limit` cells."""
+    neighbours: dict[str, set[str]] = {}
+    for scope in scopes:
+        for name in scope:
+            neighbours.setdefault(name, set()).update(scope)
+
+    def size(name: str, graph: dict[str, set[str]]) -> int:
+        return math.prod(map(levels.__getitem__, graph[name]))
+
+    def fill(name: str, graph: dict[str, set[str]]) -> int:
+        own = graph[name]
+        return sum(levels[one] * levels[other] for one in own for other in own - graph[one]) if len(own) < 40 else 2**62
+
+    def greedy(cost: Callable[[str, dict[str, set[str]]], int], reach: int) -> Order | None:
+        graph = {name: set(own) for name, own in neighbours.items()}
+        costs = {name: cost(name, graph) for name in graph if name not in kept}
+        queue = [(value, name) for name, value in costs.items()]
+        heapq.heapify(queue)
+        names, sizes = [], [math.prod(levels[name] for name in kept)]
+        while queue and sizes[-1] <= limit:
+            value, name = heapq.heappop(queue)
+            if costs.get(name) != value:
+                continue
+            names.append(name)
+            sizes.append(size(name, graph))
+            del costs[name]
+            clique = graph.pop(name) - {name}
+            for other in clique:
+                graph[other] |= clique
+                graph[other].discard(name)
+            for other in set().union(*(graph[each] for each in clique)) if reach > 1 and value else clique:
+                # A hub cannot be next, and weighing it after each of its leaves would be quadratic.
+                if other in costs and len(graph[other]) < 64 and (value := cost(other, graph)) != costs[other]:
+                    costs[other] = value
+                    heapq.heappush(queue, (value, other))
+        return Order(names, max(sizes), sum(sizes)) if sizes[-1] <= limit else None
+
+    quick = greedy(size, 1)
+    if quick and quick.total < _WORTH_A_BETTER_ORDER:
+        return quick
+    return min(filter(None, [quick, greedy(fill, 2)]), key=lambda each: each.total, default=None)
+
+
+class Eliminated(NamedTuple):
+    table: Array
+    """Over the kept names, summing to 1 for each row whose evidence is possible."""
+    log_z: Array
+    cliques: list[Factor]
+
+
+def eliminate(
+    factors: Iterable[Factor], names: Sequence[str], kept: Scope, *, keep_cliques: bool = False
+) -> Eliminated:
+    place = {name: position for position, name in enumerate((*names, *kept))}
+    last = len(names)
+    buckets: list[list[tuple[list[int], Array]]] = [[] for _ in range(last + 1)]
+    for scope, table in factors:
+        axes = [place[name] for name in scope]
+        ranked = sorted(axes)
+        if ranked != axes:
+            table = table.transpose(*map(axes.index, ranked), len(axes))
+        buckets[min(ranked[0], last) if ranked else last].append((ranked, table))
+    scales: list[Array] = []
+    cliques = []
+    with np.errstate(all="ignore"):
+        for position in range(last):
+            axes, product = _product(buckets[position], scales)
+            buckets[position] = []
+            if keep_cliques:
+                cliques.append(Factor(tuple(names[axis] for axis in axes), product))
+            table = product.sum(0)
+            top = table.reshape(-1, table.shape[-1]).max(0)
+            scales.append(np.log(top))
+            if len(axes) > 1:
+                table /= np.maximum(top, 1e-300)
+                buckets[min(axes[1], last)].append((axes[1:], table))
+        _, table = _product(buckets[last], scales)
+        total = table.reshape(-1, table.shape[-1]).sum(0)
+        return Eliminated(table / np.where(total > 0, total, 1), sum(scales, np.log(total)), cliques)
+
+
+def _product(bucket: list[tuple[list[int], Array]], scales: list[Array]) -> tuple[list[int], Array]:
+    if len(bucket) < 2:
+        return bucket[0] if bucket else ([], np.ones(1))
+    axes = sorted(set(itertools.chain.from_iterable(own for own, _ in bucket)))
+    tables = [
+        table if len(own) == len(axes) else table[tuple(slice(None) if axis in own else None for axis in axes)]
+        for own, table in sorted(bucket, key=lambda item: item[1].size)
+    ]
+    if len(tables) <= _SAFE_PRODUCT:
+        return axes, math.prod(tables[1:], start=tables[0])
+    # Many small factors would underflow.
+    logs = sum(map(np.log, tables))
+    top = np.nan_to_num(logs.reshape(-1, logs.shape[-1]).max(0), neginf=0)
+    scales.append(top)
+    return axes, np.exp(logs - top)
+
+
+def draw(cliques: Sequence[Factor], shape: tuple[int, int], random: np.random.Generator) -> dict[str, Array]:
+    """Values for each row and draw, from the cliques of an elimination that kept nothing."""
+    values: dict[str, Array] = {}
+    for (name, *given), table in reversed(cliques):
+        row = np.arange(shape[0])[:, None] % table.shape[-1]
+        sums = np.cumsum(table, axis=0)[(slice(None), *(values[each] for each in given), row)]
+        values[name] = (sums[:-1] <= random.random(shape) * sums[-1]).sum(0)
+    return values

@@ -1,0 +1,275 @@
+"""A joint model as tables over its finite unknowns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from scmlang import limits
+from scmlang.compile.evaluator import Evaluator
+from scmlang.compile.operations import as_number
+from scmlang.compile.plan import Plan, require_mechanism
+from scmlang.infer.columns import Array
+from scmlang.infer.discrete import coupling
+from scmlang.infer.discrete.elimination import Factor, Scope
+from scmlang.infer.network import Fact, Network
+from scmlang.infer.tally import CPU, Rows
+from scmlang.ir import algebra, build
+from scmlang.ir.fold import scalar_value
+from scmlang.ir.nodes import (
+    Apply,
+    Const,
+    Dist,
+    Draw,
+    Expr,
+    Lookup,
+    Measurement,
+    Noise,
+    Ref,
+    Select,
+    Supplied,
+    noises,
+    outcomes,
+    reads,
+    walk,
+)
+from scmlang.ir.program import depth_first
+from scmlang.ir.signatures import ROUNDING
+from scmlang.ir.types import REAL, counting
+
+_AXES = 28
+
+
+class NotFinite(Exception):
+    """This engine does not apply."""
+
+
+class Mechanism(NamedTuple):
+    """`body` gives `value`: an unknown, or what was observed."""
+
+    body: Expr
+    value: Expr
+    title: str
+    noises: tuple[Noise, ...]
+    inputs: tuple[str, ...]
+
+
+class Grid(NamedTuple):
+    """An expression's values over the unknowns that it reads."""
+
+    factor: Factor
+    block: Evaluator | None = None
+    """Present if some cells broke a rule."""
+
+
+class Recipe(NamedTuple):
+    scope: Scope
+    make: Callable[[Rows], Grid]
+    logs: bool = False
+
+
+class Factors:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.levels: dict[str, int] = {}
+        self.mechanisms: dict[str, Mechanism] = {}
+        self._scopes: dict[str, Scope] = {}
+        self._recipes: dict[tuple[int, ...], Recipe] = {}
+
+    def scope(self, names: Iterable[str]) -> Scope:
+        """The unknowns on which these variables directly depend."""
+        scopes, variables = self._scopes, self.network.variables
+        found: dict[str, None] = {}
+        for root in names:
+            if root not in scopes:
+                for name in depth_first([root], lambda at: () if at in scopes else variables[at].reads):
+                    if name not in scopes:
+                        self._add(name)
+            found.update(dict.fromkeys(scopes[root]))
+        return tuple(found)
+
+    def _add(self, name: str) -> None:
+        variable = self.network.variables[name]
+        require_mechanism(variable)
+        assert variable.body
+        if variable.has_arrays:
+            raise NotFinite
+        if variable.noises and not (variable.type.levels and _is_one_draw(variable.body, variable.type.levels)):
+            variable = self.network.variables[name] = replace(
+                variable, body=self.hoisted(variable.body, variable.title)
+            )
+        assert variable.body
+        scope = self.scope(variable.reads)
+        if variable.noises or (variable.type.levels and len(scope) > 1):
+            self.levels[name] = variable.type.levels
+            self.mechanisms[name] = Mechanism(variable.body, variable.ref, variable.title, variable.noises, scope)
+            scope = (name,)
+        self._scopes[name] = scope
+
+    def hoisted(self, node: Expr, title: str, within: Callable[[Expr], Expr] = lambda node: node) -> Expr:
+        """The expression, reading each of its draws as an unknown of its own."""
+        if isinstance(node, Select):
+            selector = self.hoisted(node.selector, title, within)
+
+            def only(position: int) -> Callable[[Expr], Expr]:
+                return lambda inner: within(algebra.when(algebra.call("==", selector, position), inner, _first(inner)))
+
+            branches = [self.hoisted(branch, title, only(at)) for at, branch in enumerate(node.branches)]
+            return build.select(selector, branches)
+        if isinstance(node, Noise):
+            raise NotFinite
+        if not isinstance(node, Draw):
+            return build.with_args(node, [self.hoisted(arg, title, within) for arg in node.args])
+        trials = scalar_value(node.dist.args[0]) if node.dist.family == "Binomial" else None
+        type_ = counting(int(trials) + 1) if trials is not None and 0 <= trials <= 1000 else node.type
+        if not type_.levels or type_.shape:
+            raise NotFinite
+        self.network.title = title
+        return self.network.name(within(Draw(type_, (self.hoisted(node.dist, title, within), *node.ranks))))
+
+    def observed(self, fact: Fact, tolerance: float) -> Mechanism:
+        body, value = fact.subject, fact.value or algebra.TRUE
+        title = fact.variable.title if fact.variable else "the evidence"
+        own = fact.variable.noises if fact.variable else noises(body)
+        if own and not _is_one_draw(body):
+            body, own = self.hoisted(body, title), ()
+        if not own and not value.type.discrete:
+            gap = algebra.call("abs", algebra.minus(body, value))
+            body, value = algebra.call("<=", gap, algebra.slack(value, tolerance, tolerance)), algebra.TRUE
+        inputs = fact.variable.reads if fact.variable and body is fact.subject else reads(body)
+        return Mechanism(body, value, title, own, self.scope(inputs))
+
+    def recipes(self, observed: Sequence[Mechanism], unknowns: Iterable[str]) -> list[Recipe]:
+        """The factors of these facts and unknowns, and of all that they depend on."""
+        roots = [*unknowns, *(name for each in observed for name in each.inputs)]
+        needed = depth_first(roots, lambda name: self.mechanisms[name].inputs)
+        groups: dict[object, list[Mechanism]] = {}
+        for mechanism in (*(self.mechanisms[name] for name in needed), *observed):
+            own = mechanism.noises
+            key = (own[0].owner, own[0].slot.partition("/")[0]) if own else id(mechanism)
+            groups.setdefault(key, []).append(mechanism)
+        found = []
+        for group in groups.values():
+            key = tuple(map(id, group))
+            if key not in self._recipes:
+                self._recipes[key] = (len(group) == 1 and self._from_table(group[0])) or self._from_formula(group)
+            found.append(self._recipes[key])
+        return found
+
+    def _from_table(self, mechanism: Mechanism) -> Recipe | None:
+        """A plain table needs only indexing."""
+        body = mechanism.body
+        if not isinstance(body, Draw) or body.dist.family != "Categorical" or body.dist.names != ("p",):
+            return None
+        chance = body.dist.args[0]
+        if not isinstance(chance, Lookup | Const) or (table := _probabilities(chance)) is None:
+            return None
+        scope: list[str] = []
+        known: dict[int, Const | Supplied] = {}
+        for axis, subject in enumerate((*chance.args, mechanism.value)):
+            if isinstance(subject, Ref) and subject.name in self.levels and subject.name not in scope:
+                scope.append(subject.name)
+                continue
+            value = self.network.variables[subject.name].body if isinstance(subject, Ref) else subject
+            if not isinstance(value, Const | Supplied) or not value.type.levels:
+                return None
+            known[axis] = value
+        table = table.transpose(*(axis for axis in range(table.ndim) if axis not in known), *known)
+
+        def make(rows: Rows) -> Grid:
+            if not any(type(value) is Supplied for value in known.values()):
+                return Grid(Factor(tuple(scope), table[..., *(int(each.value) for each in known.values()), None]))  # type: ignore[union-attr]
+            codes = (
+                int(each.value) if isinstance(each, Const) else rows.tensors[each.key].long().numpy()
+                for each in known.values()
+            )
+            return Grid(Factor(tuple(scope), np.ascontiguousarray(table[..., *codes])))
+
+        return Recipe(tuple(scope), make)
+
+    def _from_formula(self, group: Sequence[Mechanism]) -> Recipe:
+        first = group[0]
+        dense = [each for each in group if each.noises and not each.body.type.discrete]
+        if dense and (len(group) > 1 or not all(map(_has_density, outcomes(first.body)))):
+            raise NotFinite
+        if len(group) == 1:
+            formula = _measured("log_density" if dense else "log_mass", first.body, first.value)
+        elif all(len(each.noises) == 1 for each in group):
+            ends: tuple[Measurement, ...] = ("score_below", "score")
+            scores = (_measured(end, each.body, each.value) for each in group for end in ends)
+            formula = Apply(REAL, tuple(scores), coupling.by_rank)
+        elif len(group) == 2 and first.noises == group[1].noises:
+            count = len(first.noises)
+            args = []
+            for each in group:
+                masses = [_measured("log_mass", each.body, algebra.node(label)) for label in range(count)]
+                args += [build.vector(masses), each.value]
+            formula = Apply(REAL, tuple(args), coupling.by_gumbel)
+        else:
+            raise NotFinite
+        return self.recipe(formula, first.title)._replace(logs=True)
+
+    def recipe(self, formula: Expr, title: str, *, scratch: bool = True) -> Recipe:
+        scope = self.scope(reads(formula))
+        shape = tuple(self.levels[name] for name in scope)
+        if math.prod(shape) > limits.EXACT_CELLS // 8 or len(scope) > _AXES:
+            raise NotFinite
+        self.network.title = title
+        plan = self.network.plan([self.network.name(formula, scratch=scratch)], given=scope)
+        return Recipe(scope, lambda rows: _evaluated(plan, scope, shape, rows))
+
+
+def _evaluated(plan: Plan, scope: Scope, shape: tuple[int, ...], rows: Rows) -> Grid:
+    batch = (*shape, len(rows) if plan.tensors else 1)
+    block = Evaluator(batch, CPU, tensors=rows.tensors)
+    for axis, name in enumerate(scope):
+        block.values[name] = torch.arange(shape[axis], dtype=torch.int32).reshape(-1, *[1] * (len(scope) - axis))
+    ((_, value),) = plan.run(block, fill=False)
+    return Grid(Factor(scope, as_number(value).expand(batch).numpy()), block if block.faults else None)
+
+
+def _probabilities(chance: Lookup | Const) -> Array | None:
+    """With an axis for each subject and one for the labels, if every row is valid."""
+    if isinstance(chance, Const):
+        total = sum(chance.values)
+        return np.array(chance.values) / total if min(chance.values) >= 0 and abs(total - 1) <= ROUNDING else None
+    cache = chance.table.cache
+    if "probabilities" not in cache:
+        rows = np.array(chance.table.rows)
+        totals = rows.sum(1, keepdims=True)
+        valid = rows.min() >= 0 and np.abs(totals - 1).max() <= ROUNDING and len(chance.args) <= _AXES
+        cache["probabilities"] = (rows / totals).reshape(*chance.levels, -1) if valid else None
+    return cache["probabilities"]
+
+
+def _first(like: Expr) -> Const:
+    return Const(like.type, (), (0.0,))
+
+
+def _is_one_draw(body: Expr, levels: int = 0) -> bool:
+    """Whether its only noise is one rank, or one set of Gumbel noises, that its branches draw with."""
+    if isinstance(body, Draw) and isinstance(body.dist.args[0], Lookup | Const) and len(body.dist.args) == 1:
+        chance = body.dist.args[0]
+        return all(type(arg) is Ref for arg in chance.args) and (not levels or 0 < body.type.levels <= levels)
+    draws = [end for end in outcomes(body) if isinstance(end, Draw)]
+    alone = len(draws) == sum(isinstance(node, Draw) for node in walk(body))
+    fits = not levels or 0 < body.type.levels <= levels
+    return alone and fits and len({draw.ranks for draw in draws}) == 1
+
+
+def _has_density(outcome: Expr) -> bool:
+    dists = [node for node in walk(outcome) if isinstance(node, Dist)]
+    return isinstance(outcome, Draw) and not any(each.type.discrete or each.family == "Point" for each in dists)
+
+
+def _measured(function: Measurement, body: Expr, value: Expr) -> Expr:
+    if isinstance(body, Select) and noises(body):
+        return build.select(body.selector, [_measured(function, branch, value) for branch in body.branches])
+    return algebra.measure(
+        function, body.dist if isinstance(body, Draw) else algebra.family("Point", value=body), value
+    )

@@ -1,0 +1,146 @@
+"""Means and variances of targets given conditions, for each unit and pooled over all of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from scmlang.errors import EvidenceError, ScmError, listing
+from scmlang.infer import gaussian, pooling
+from scmlang.infer.columns import Array
+from scmlang.infer.discrete import engine as discrete
+from scmlang.infer.network import Fact, Network
+from scmlang.infer.scene import Condition, Problems, Scene
+from scmlang.infer.tally import INVERSION, Effort, Tally, Target
+from scmlang.infer.twins import couplings, tie_twins
+from scmlang.infer.units import Units
+from scmlang.ir.linear import linear_terms
+from scmlang.ir.nodes import Expr
+
+EXACT_ENGINES = (INVERSION, discrete.NAME, gaussian.NAME)
+_FEW_HITS = 100
+
+
+class Estimate(NamedTuple):
+    value: Array
+    deviations: Array
+    """With a last axis of groups, which is empty if the value is exact."""
+    engines: tuple[str, ...]
+    tail_index: float = math.inf
+
+    @property
+    def stderr(self) -> Array:
+        return np.sqrt(np.square(self.deviations).sum(-1))
+
+
+def sampler_of(engines: Sequence[str]) -> str:
+    """The method that an answer reports."""
+    return " and ".join(name for name in dict.fromkeys(engines) if name not in EXACT_ENGINES) or "exact"
+
+
+def estimate_of(tally: Tally, position: int, variance: bool) -> Estimate:
+    value, deviations = (tally.var, tally.var_dev) if variance else (tally.mean, tally.mean_dev)
+    value = np.where(tally.log_z > -np.inf, value[:, position], np.nan)
+    return Estimate(value, np.zeros((len(value), 0)) if deviations is None else deviations[:, position], tally.engines)
+
+
+class Expectations:
+    def __init__(
+        self, scene: Scene, conditions: Sequence[Condition], targets: Sequence[Target], effort: Effort, seed: int
+    ) -> None:
+        self.scene, self.conditions, self.targets, self.effort, self.seed = scene, conditions, targets, effort, seed
+        self.pools: list[Tally] = []
+        self._plain = Problems(scene, conditions, targets, effort)
+        self._weighed = Problems(scene, conditions, targets, effort, weigh=True)
+        self._rows_alone = {weigh: Problems(scene, [], [], effort, weigh=weigh) for weigh in (False, True)}
+        self._has_rows = False
+        self._tied: tuple[Network, list[Fact]] | None = None
+
+    def add(self, units: Units) -> Tally:
+        """Each unit's tally. Its likelihood is that of the conditions, given its row."""
+        self._has_rows = bool(units.columns or units.supplied)
+        if not self.conditions or not self._has_rows:
+            tally = self._tally(self._plain, units, insist=True)
+            own = pooling.equally_weighted(tally) if self._has_rows and self.effort.units > 16 else tally
+            own = replace(own, log_z=np.zeros(units.count), order=np.zeros(units.count), z_dev=None)
+        elif self._rows_decide(units):
+            self._tally(self._rows_alone[False], units, insist=True)
+            tally = self._tally(self._plain, units, insist=False)
+            own = pooling.equally_weighted(tally)
+        else:
+            base = self._tally(self._rows_alone[True], units, insist=True)
+            searched = np.zeros(units.count, bool) if base.searched is None else base.searched
+            tally = self._tally(self._weighed, units, insist=False, easy=None if self.effort.per_unit else ~searched)
+            own = pooling.relative_to(tally, base)
+        self.pools.append(pooling.pooled(own))
+        if len(self.pools) > 64:
+            self.pools = [self._pooled()]
+        return tally
+
+    def _tally(self, problems: Problems, units: Units, insist: bool, easy: Array | None = None) -> Tally:
+        rows = replace(units.rows(self.seed), easy=easy)
+        parts = [(index, problem.tally(rows[index], insist=insist)) for index, problem in problems.over(units)]
+        return Tally.merged(units.count, parts)
+
+    def _rows_decide(self, units: Units) -> bool:
+        network, _ = self.scene.network([], lacking=units.gaps)
+        return not network.free(*(part for whole, _ in self.conditions for part in self.scene.components(whole)))
+
+    def _pooled(self) -> Tally:
+        return pooling.pooled(
+            Tally.merged(len(self.pools), [(slice(at, at + 1), pool) for at, pool in enumerate(self.pools)])
+        )
+
+    def result(self, rare_events: int = 30) -> list[tuple[Estimate, Estimate]]:
+        """Each target's mean and variance. So many rare events get a run of their own."""
+        tally = self._pooled()
+        if tally.log_z[0] == -np.inf:
+            raise EvidenceError(
+                f"no row of the data can meet the conditions {listing(text for _, text in self.conditions)}"
+            )
+        results = []
+        for at, target in enumerate(self.targets):
+            mean, variance = estimate_of(tally, at, False), estimate_of(tally, at, True)
+            if tally.resolution is not None and (resolution := float(tally.resolution[0])):
+                if tally.largest is not None and not _is_bounded(target.value):
+                    index = pooling.tail_index(tally.largest[at], 1 / resolution)
+                    mean, variance = mean._replace(tail_index=index), variance._replace(tail_index=index / 2)
+                if target.value.type.discrete and not mean.stderr[0]:
+                    # That no draw differed does not show that none can.
+                    mean = mean._replace(deviations=np.full((1, 1), resolution))
+                rare = target.value.type.kind == "bool" and mean.value[0] < _FEW_HITS * resolution
+                if rare and not (target.spread or self._has_rows) and (rare_events := rare_events - 1) >= 0:
+                    mean = self._as_evidence(target.value, mean)
+            results.append((mean, variance))
+        return results
+
+    def _as_evidence(self, event: Expr, plain: Estimate) -> Estimate:
+        """An event that few draws met is measured by how much less likely the evidence is with it."""
+        with suppress(ScmError):
+            base, more = (
+                self._tally(Problems(self.scene, conditions, [], self.effort, weigh=True), Units(), insist=True)
+                for conditions in (self.conditions, [*self.conditions, (event, "the event")])
+            )
+            ratio = pooling.relative_to(more, base)
+            value = np.exp(ratio.log_z) * (ratio.order <= 0)
+            found = Estimate(value, np.zeros((1, 0)) if ratio.z_dev is None else ratio.z_dev * value, ratio.engines)
+            return found if found.stderr <= plain.stderr else plain
+        return plain
+
+    def coupled(self, positions: Iterable[int]) -> dict[str, bool]:
+        """The discrete variables whose noise these targets' answers read in two worlds, and whether by Gumbel noise."""
+        if not any(variable.origin for variable in self.scene.variables.values()):
+            return {}
+        if self._tied is None:
+            network, facts = self.scene.network(self.conditions)
+            self._tied = network, tie_twins(network, facts)
+        return couplings(*self._tied, [self.targets[at] for at in positions])
+
+
+def _is_bounded(node: Expr) -> bool:
+    return all(term is None or term.type.levels for term in linear_terms(node))

@@ -1,0 +1,209 @@
+"""Exact inference where the unknowns enter linearly, with normal noise. Known values may enter in any way."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scmlang import limits
+from scmlang.compile.evaluator import Evaluator
+from scmlang.compile.operations import ON_NUMBERS, as_number
+from scmlang.families.rank import Rank
+from scmlang.families.tails import normal_log_density, normal_lower
+from scmlang.infer.network import Fact, Network
+from scmlang.infer.tally import CPU, Effort, Rows, Tally, Target, in_blocks, mismatch
+from scmlang.ir import algebra
+from scmlang.ir.nodes import Call, Draw, Expr, Noise, Product, Ref, Select, Sum, Supplied, reads
+from scmlang.ir.program import depth_first
+
+NAME = "linear Gaussian"
+_DETERMINED = 1e-11
+"""A fact is determined if the others leave it at most this share of its standard deviation."""
+
+
+class _Form(IntEnum):
+    FIXED = 0
+    KNOWN = 1
+    """Noiseless, but it differs from row to row."""
+    LINEAR = 2
+    LINEAR_BY_ROW = 3
+    """Its slopes differ from row to row."""
+    OTHER = 4
+
+
+class _Forms:
+    def __init__(self, network: Network, roots: Iterable[Expr]) -> None:
+        self.known: dict[str, _Form] = {}
+        names = (name for root in roots for name in reads(root))
+        for name in depth_first(names, lambda at: network.variables[at].reads):
+            variable = network.variables[name]
+            form = self.of(variable.body) if variable.body else _Form.OTHER
+            self.known[name] = _Form.OTHER if form >= _Form.LINEAR and variable.type.kind != "real" else form
+
+    def of(self, node: Expr) -> _Form:
+        if isinstance(node, Ref):
+            return self.known[node.name]
+        if isinstance(node, Noise):
+            return _Form.OTHER if node.type.shape else _Form.LINEAR
+        if isinstance(node, Supplied):
+            return _Form.KNOWN
+        if isinstance(node, Draw) and node.dist.family == "Normal":
+            mean, sd = map(self.of, node.dist.args)
+            return max(mean, self._scaled(self.of(node.ranks[0]), [sd]))
+        forms = [self.of(arg) for arg in node.args]
+        top = max(forms, default=_Form.FIXED)
+        if top <= _Form.KNOWN or isinstance(node, Sum):
+            return top
+        if isinstance(node, Select):
+            return self._scaled(top, forms[:1])
+        if isinstance(node, Product) and not node.divides[at := forms.index(top)]:
+            return self._scaled(top, forms[:at] + forms[at + 1 :])
+        return _Form.OTHER
+
+    @staticmethod
+    def _scaled(form: _Form, factors: Sequence[_Form]) -> _Form:
+        by = max(factors, default=_Form.FIXED)
+        return _Form.OTHER if by >= _Form.LINEAR else max(form, _Form.LINEAR_BY_ROW) if by else form
+
+
+class _Posterior(NamedTuple):
+    basis: Tensor
+    """Orthonormal directions of the noise that the facts fix; zero for a determined fact."""
+    position: Tensor
+    """Where the noise lies along each."""
+    log_z: Tensor
+    order: Tensor
+    residuals: Tensor
+    offsets: Tensor
+    slopes: Tensor
+    """Those two are the targets'."""
+
+
+class Gaussian:
+    def __init__(
+        self, network: Network, facts: Sequence[Fact], targets: Sequence[Target], effort: Effort, by_row: bool
+    ) -> None:
+        self.network, self.facts, self.effort, self.by_row = network.copy(), facts, effort, by_row
+        self.comparisons = [_comparison(target.value) for target in targets]
+        values = [*(fact.subject for fact in facts), *(_linear_part(target.value) for target in targets)]
+        self.outputs = [
+            self._named(value, fact) for value, fact in zip(values, [*facts, *[None] * len(targets)], strict=True)
+        ]
+        self.stated = [self.network.name(fact.value) for fact in facts if fact.value]
+        self.plan = self.network.plan(self.outputs + self.stated)
+        self.noises = self.plan.noises
+        per_row = len(self.outputs) * (len(self.noises) + len(self.plan.steps) if by_row else 1) + self.plan.width
+        self.block = max(1, 2**22 // per_row)
+
+    def _named(self, value: Expr, fact: Fact | None) -> Ref:
+        self.network.title = fact.variable.title if fact and fact.variable else "the query"
+        return self.network.name(value, scratch=False)
+
+    @classmethod
+    def of(cls, network: Network, facts: Sequence[Fact], targets: Sequence[Target], effort: Effort) -> Gaussian | None:
+        if any(fact.value is None or fact.optional or fact.value.type.discrete for fact in facts):
+            return None
+        values = [*(fact.subject for fact in facts), *(_linear_part(target.value) for target in targets)]
+        forms = _Forms(network, values)
+        worst = max(map(forms.of, values), default=_Form.OTHER)
+        if not _Form.LINEAR <= worst < _Form.OTHER or len(values) * len(forms.known) > limits.EXACT_CELLS:
+            return None
+        return cls(network, facts, targets, effort, worst == _Form.LINEAR_BY_ROW)
+
+    def _offsets(self, rows: Rows) -> Tensor:
+        """The outputs where all noise is 0, and then the stated values."""
+        zero = Rank(torch.zeros((), dtype=torch.float64))
+        block = Evaluator((len(rows),), CPU, lambda noise: zero, rows.tensors)
+        values = [as_number(value).expand(len(rows)) for _, value in self.plan.run(block, fill=False)]
+        rows.raise_fault(block)
+        return torch.stack(values, dim=1)
+
+    def _slopes(self, rows: Rows) -> Tensor:
+        """Each output has its own copy of the noise, so one backward pass gives the whole Jacobian."""
+        batch = (len(rows), len(self.outputs))
+        with torch.enable_grad():
+            scores = {noise: torch.zeros(batch, dtype=torch.float64, requires_grad=True) for noise in self.noises}
+            block = Evaluator(batch, CPU, lambda noise: Rank(scores[noise]), rows.across())
+            values = [as_number(value).expand(batch) for _, value in self.plan.run(block, fill=False)]
+            total = torch.stack([value[:, at] for at, value in enumerate(values[: batch[1]])]).sum()
+            return torch.stack(torch.autograd.grad(total, list(scores.values()), materialize_grads=True), dim=2)
+
+    def _posterior(self, rows: Rows) -> _Posterior:
+        offsets, slopes = self._offsets(rows), self._slopes(rows if self.by_row else rows[:1])
+        count, outputs = len(self.facts), len(self.outputs)
+        stated = offsets[:, outputs:]
+        basis, position, residuals = (
+            torch.zeros_like(slopes[:, :count]),
+            torch.zeros_like(stated),
+            torch.zeros_like(stated),
+        )
+        log_z, order = offsets.new_zeros((2, len(rows)))
+        for at in range(count):
+            earlier, rest = basis[:, :at], slopes[:, at]
+            residual = stated[:, at] - offsets[:, at]
+            # Twice, as one pass leaves a nearly determined fact far from orthogonal.
+            for _ in range(2):
+                along = (earlier @ rest[:, :, None])[:, :, 0]
+                rest = rest - (along[:, None] @ earlier)[:, 0]
+                residual = residual - (along * position[:, :at]).sum(1)
+            sd = rest.norm(dim=1)
+            free = sd > _DETERMINED * slopes[:, at].norm(dim=1)
+            sd = torch.where(free, sd, math.inf)
+            basis[:, at], position[:, at] = rest / sd[:, None], residual / sd
+            wrong = ~free & (residual.abs() > self.effort.tolerance * stated[:, at].abs().clamp(min=1))
+            residuals[:, at] = residual * wrong
+            log_z += torch.where(free, normal_log_density(position[:, at]) - sd.log(), 0).masked_fill(wrong, -math.inf)
+            order += free
+        return _Posterior(basis, position, log_z, order, residuals, offsets[:, count:outputs], slopes[:, count:])
+
+    def tally(self, rows: Rows) -> Tally:
+        return in_blocks(rows, self.block, self._tally)
+
+    def _tally(self, rows: Rows) -> Tally:
+        basis, position, log_z, order, residuals, offsets, slopes = self._posterior(rows)
+        along = slopes @ basis.mT
+        mean = offsets + _product(position[:, None], along.mT)[:, 0]
+        sd = (slopes - along @ basis).norm(dim=2)
+        sd = sd.masked_fill(sd <= _DETERMINED * slopes.norm(dim=2), 0).expand_as(mean)
+        var = sd * sd
+        for at, symbol in enumerate(self.comparisons):
+            if symbol:
+                sure = ON_NUMBERS[symbol](mean[:, at], 0).double()
+                chance = normal_lower(mean[:, at] / sd[:, at] * (1 if ">" in symbol else -1))
+                mean[:, at] = torch.where(sd[:, at] > 0, chance, sure)
+                var[:, at] = mean[:, at] * (1 - mean[:, at])
+        tally = Tally(log_z.numpy(), order.numpy(), mean.numpy(), var.numpy(), (NAME,))
+        for row in np.flatnonzero(tally.log_z == -np.inf)[:1]:
+            at = int(residuals[row].ne(0).byte().argmax())
+            reason = functools.partial(
+                mismatch, self.network, self.facts[: at + 1], rows, row, float(residuals[row, at])
+            )
+            tally.reasons[rows.ids[row]] = reason
+        return tally
+
+    def draw(self, rows: Rows, count: int) -> dict[Noise, Tensor]:
+        """Independent draws of the noise given the evidence: `count` for each row."""
+        basis, position, *_ = self._posterior(rows)
+        random = np.random.default_rng(rows.seed_for(NAME, self.facts[0].text))
+        prior = torch.from_numpy(random.standard_normal((len(rows), count, len(self.noises))))
+        scores = prior + _product(position[:, None] - _product(prior, basis.mT), basis)
+        return dict(zip(self.noises, scores.movedim(2, 0).contiguous(), strict=True))
+
+
+def _product(vectors: Tensor, matrices: Tensor) -> Tensor:
+    return vectors @ (matrices[0] if len(matrices) == 1 else matrices)
+
+
+def _comparison(node: Expr) -> str | None:
+    return node.function if isinstance(node, Call) and node.function in ("<", "<=", ">", ">=") else None
+
+
+def _linear_part(node: Expr) -> Expr:
+    return algebra.minus(*node.args) if _comparison(node) else node

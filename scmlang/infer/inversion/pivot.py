@@ -1,0 +1,195 @@
+"""How an expression depends on the one noise that is being solved for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from scmlang.families.tails import BELOW_ONE, TINY
+from scmlang.infer.network import Network
+from scmlang.ir import algebra, build
+from scmlang.ir.algebra import call, minus, plus, times
+from scmlang.ir.fold import scalar_value
+from scmlang.ir.linear import Terms, linear_terms
+from scmlang.ir.nodes import Dist, Draw, Expr, Noise, Product, Ref, Sum, reads, walk
+from scmlang.ir.program import depth_first
+from scmlang.ir.signatures import LOCATION_FAMILIES
+
+_CANCELLED = 1e-13
+
+
+class NotSymbolic(Exception):
+    """No rule undoes this expression for this noise."""
+
+
+class Increasing(NamedTuple):
+    """A function that rises from `low` to `high`, neither of which it reaches."""
+
+    inverse: Callable[[Expr], Expr]
+    log_slope: Callable[[Expr], Expr]
+    """Of the inverse."""
+    low: float = -math.inf
+    high: float = math.inf
+
+    def inside(self, value: Expr) -> Expr:
+        low = TINY if self.low == 0 else self.low * BELOW_ONE
+        return call("clip", value, low, self.high * BELOW_ONE)
+
+
+def _log(value: Expr) -> Expr:
+    return call("log", value)
+
+
+def _log_logistic_slope(x: Expr) -> Expr:
+    return times(-1, plus(call("softplus", x), call("softplus", times(-1, x))))
+
+
+def _log_one_less_exp(x: Expr) -> Expr:
+    return _log(times(-1, call("expm1", times(-1, x))))
+
+
+INCREASING = {
+    "exp": Increasing(_log, lambda y: times(-1, _log(y)), 0),
+    "expm1": Increasing(lambda y: call("log1p", y), lambda y: times(-1, call("log1p", y)), -1),
+    "log": Increasing(lambda y: call("exp", y), lambda y: y),
+    "log1p": Increasing(lambda y: call("expm1", y), lambda y: y),
+    "sqrt": Increasing(lambda y: times(y, y), lambda y: _log(times(2, y)), 0),
+    "sigmoid": Increasing(lambda y: call("logit", y), lambda y: times(-1, _log(times(y, minus(1, y)))), 0, 1),
+    "logit": Increasing(lambda y: call("sigmoid", y), _log_logistic_slope),
+    "softplus": Increasing(lambda y: plus(y, _log_one_less_exp(y)), lambda y: times(-1, _log_one_less_exp(y)), 0),
+    "tanh": Increasing(
+        lambda y: times(0.5, minus(call("log1p", y), call("log1p", times(-1, y)))),
+        lambda y: times(-1, _log(times(plus(1, y), minus(1, y)))),
+        -1,
+        1,
+    ),
+}
+
+
+class Linear(NamedTuple):
+    """`weight * term + rest`, where only the term depends on the pivot."""
+
+    term: Expr | None
+    weight: float
+    rest: Expr
+
+
+class Scaled(NamedTuple):
+    """`factor * term`, or `factor / term`."""
+
+    term: Expr
+    factor: Expr
+    divides: bool
+
+
+class Pivot:
+    def __init__(self, network: Network, noise: Noise) -> None:
+        self.network, self.noise, self.bit = network, noise, network.bit(noise)
+        self._terms: dict[Expr, Terms] = {}
+
+    def moves(self, *nodes: Expr) -> bool:
+        return bool(self.network.free(*nodes) & self.bit)
+
+    def replaced(self, node: Expr, other: Noise) -> Expr:
+        """The expression, and copies of the variables that it reads, with another noise in the pivot's place."""
+        network = self.network
+        copies: dict[str, Expr] = {}
+
+        def moved(each: Expr) -> Expr:
+            return other if each == self.noise else copies.get(each.name, each) if isinstance(each, Ref) else each
+
+        def body_of(name: str) -> Expr:
+            return network.resolved(network.variables[name].body or algebra.ZERO)
+
+        def needs(body: Expr) -> list[str]:
+            return [name for name in reads(body) if self.moves(network.variables[name].ref)]
+
+        if not self.moves(node):
+            return node
+        node = network.resolved(node)
+        for name in depth_first(needs(node), lambda at: needs(body_of(at))):
+            copies[name] = network.name(build.rewrite(body_of(name), moved))
+        return build.rewrite(node, moved)
+
+    def sole(self, args: tuple[Expr, ...]) -> int:
+        """The position of the one argument that depends on the pivot."""
+        moved = [at for at, arg in enumerate(args) if self.moves(arg)]
+        if len(moved) != 1:
+            raise NotSymbolic
+        return moved[0]
+
+    def opened(self, node: Expr) -> Expr:
+        """Its definition, with a location that the pivot moves taken out of its distribution."""
+        node = self.network.opened(node)
+        if isinstance(node, Draw) and node.dist.family in LOCATION_FAMILIES and self.moves(node.dist):
+            named = node.dist.named
+            if node.dist.family == "Normal" and (scalar_value(named["sd"]) or 0) > 0:
+                return build.weighted([named["mean"], node.ranks[0]], [1.0, scalar_value(named["sd"]) or 0])
+            name = "mean" if "mean" in named else "loc"
+            if scalar_value(named[name]) != 0:
+                centred = algebra.family(node.dist.family, **named | {name: algebra.ZERO})
+                return build.weighted([named[name], build.draw(centred, *node.ranks)], [1.0, 1.0])
+        return node
+
+    def linear(self, node: Sum) -> Linear:
+        moved = [at for at, arg in enumerate(node.args) if self.moves(arg)]
+        if len(moved) == 1 and node.weights[moved[0]]:
+            others = [at for at in range(len(node.args)) if at != moved[0]]
+            rest = algebra.total([node.args[at] for at in others], [node.weights[at] for at in others])
+            return Linear(node.args[moved[0]], node.weights[moved[0]], rest)
+        terms = dict(self._expanded(node))
+        own = [term for term in terms if term and self.moves(term)]
+        if len(own) > 1:
+            raise NotSymbolic
+        weight = terms.pop(own[0]) if own else 0.0
+        rest = algebra.total([term or algebra.ONE for term in terms], list(terms.values()))
+        return Linear(own[0] if own else None, weight, rest)
+
+    def _expanded(self, node: Expr) -> Terms:
+        """Linear terms, followed through every variable that the pivot moves, less those that cancel."""
+        terms: Terms = {}
+        sizes: Terms = {}
+        for term, weight in linear_terms(node).items():
+            for part, own in (self._term(term) if term and self.moves(term) else {term: 1.0}).items():
+                terms[part] = terms.get(part, 0.0) + weight * own
+                sizes[part] = sizes.get(part, 0.0) + abs(weight * own)
+        return {term: weight for term, weight in terms.items() if abs(weight) > _CANCELLED * sizes[term]}
+
+    def _term(self, term: Expr) -> Terms:
+        if term not in self._terms:
+            inner = self.opened(term)
+            sd = scalar_value(inner.dist.args[1]) if isinstance(inner, Draw) and inner.dist.family == "Normal" else None
+            if isinstance(inner, Draw) and sd and sd > 0:
+                inner = build.weighted([inner.dist.args[0], inner.ranks[0]], [1.0, sd])
+            is_linear = isinstance(inner, Sum | Product) and list(linear_terms(inner)) != [inner]
+            self._terms[term] = self._expanded(inner) if is_linear else {term if isinstance(term, Ref) else inner: 1.0}
+        return self._terms[term]
+
+    def scaled(self, node: Product) -> Scaled:
+        at = self.sole(node.args)
+        others = [
+            (arg, divide) for own, (arg, divide) in enumerate(zip(node.args, node.divides, strict=True)) if own != at
+        ]
+        factor: Expr = algebra.ONE
+        for arg, divide in others:
+            factor = algebra.over(factor, arg) if divide else times(factor, arg)
+        return Scaled(node.args[at], factor, node.divides[at])
+
+    def extreme(self, function: str, args: tuple[Expr, ...]) -> tuple[str, Expr, Expr]:
+        """`min`, `max` or `clip` as a `min` or `max` of the argument that the pivot moves, and of another."""
+        at = self.sole(args)
+        if function == "clip":
+            if at:
+                raise NotSymbolic
+            return "min", build.call("max", args[0], args[1]), args[2]
+        others = args[:at] + args[at + 1 :]
+        if not others:
+            raise NotSymbolic
+        return function, args[at], call(function, *others) if len(others) > 1 else others[0]
+
+
+def atoms(dist: Expr) -> list[Dist]:
+    """Its parts that have masses."""
+    parts = (node for node in walk(dist) if isinstance(node, Dist) and node.family not in ("Mixture", "Truncated"))
+    return [part for part in parts if part.type.discrete or part.family == "Point"]

@@ -1,0 +1,242 @@
+"""Turns facts into solved noise and the weights that keep the result right."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from scmlang.errors import Unanswerable
+from scmlang.families.composite import Window
+from scmlang.infer.inversion.intervals import Bounds, Narrower
+from scmlang.infer.inversion.lifting import Lifter
+from scmlang.infer.inversion.pivot import NotSymbolic, Pivot
+from scmlang.infer.inversion.points import SAME_POINT, Goal, Inverse, Inverter, near
+from scmlang.infer.inversion.search import RootSearch
+from scmlang.infer.network import Fact, Network
+from scmlang.infer.tally import Effort
+from scmlang.ir import algebra, build
+from scmlang.ir.algebra import FALSE, TRUE, both, call, is_false, measure, minus, negated, plus, times, when
+from scmlang.ir.fold import scalar_value
+from scmlang.ir.nodes import Apply, Call, Draw, Expr, Noise, Select, noises
+from scmlang.ir.program import Variable
+from scmlang.ir.types import REAL
+
+_CANDIDATES = 12
+_MOST_STEPS = 400
+
+
+class Term(NamedTuple):
+    fact: Fact
+    log_weight: Expr
+    gap: Expr = algebra.ZERO
+    """Where the weight is 0, how far the unit is from having one."""
+    residual: Expr | None = None
+
+
+class Solver:
+    """Afterwards, the network's free noise under the terms' weights is the posterior."""
+
+    def __init__(self, network: Network, effort: Effort) -> None:
+        self.network, self.effort = network, effort
+        self.terms: list[Term] = []
+        self.orders: list[Expr] = []
+        """Each is 1 where a fact took a density."""
+        self.coins: dict[Noise, int] = {}
+        self._flat_is_final = False
+        self._events: deque[tuple[Fact, Expr, Expr, Expr]] = deque()
+        self._fact: Fact
+
+    def solve(self, facts: Sequence[Fact]) -> None:
+        # Points go first: an interval for a noise that a point then fixes would be wasted.
+        for fact in facts:
+            self._turn_to(fact)
+            if fact.value is None or fact.value.type.discrete:
+                self._events.append((fact, fact.subject, fact.value or TRUE, TRUE))
+            else:
+                self._equate(fact.subject, fact.value)
+        while self._events:
+            fact, *event = self._events.popleft()
+            self._turn_to(fact)
+            self._require(*event)
+
+    def _turn_to(self, fact: Fact) -> None:
+        self._fact = fact
+        self.network.title = fact.variable.title if fact.variable else "the evidence"
+
+    def coin(self, sides: int) -> Expr:
+        """A fair choice, which can be sampled or enumerated."""
+        noise = self.network.fresh_noise("\x00coin", str(len(self.coins)))
+        self.coins[noise] = sides
+        return self.network.name(
+            build.draw(build.dist("Categorical", ["p"], [build.array([1 / sides] * sides, (sides,))]), noise)
+        )
+
+    def _weigh(self, log_weight: Expr, guard: Expr, gap: Expr = algebra.ZERO, residual: Expr | None = None) -> None:
+        if scalar_value(log_weight := when(guard, log_weight, 0)) != 0:
+            self.terms.append(Term(self._fact, log_weight, when(guard, gap, 0), residual))
+
+    def _stand_in(self, node: Expr, coin: Expr, guard: Expr) -> None:
+        self._weigh(algebra.node(math.log(node.type.levels)), guard)
+        self._events.append((self._fact, node, coin, guard))
+
+    def enumerate(self, variable: Variable) -> None:
+        """Let a coin pick a finite variable's value."""
+        assert variable.body
+        self._turn_to(Fact(variable.body, None, "", variable))
+        coin = self.coin(variable.type.levels)
+        self.network.set_body(variable.name, coin)
+        self._weigh(algebra.node(math.log(variable.type.levels)), TRUE)
+        self._events.append((self._fact, variable.body, coin, TRUE))
+
+    def _pivots(self, node: Expr, among: int) -> Iterator[Pivot]:
+        """The expression's own noise first, and then the nearest."""
+        network = self.network
+        own = (noise for noise in reversed(noises(network.opened(node))) if network.bit(noise) & among)
+        candidates = dict.fromkeys(itertools.chain(own, itertools.islice(network.members(among), _CANDIDATES)))
+        return (Pivot(network, noise) for noise in candidates if noise not in self.coins)
+
+    def _successor(self, noise: Noise) -> Noise:
+        return self.network.fresh_noise(noise.owner, noise.slot + "'")
+
+    def _equate(self, node: Expr, value: Expr) -> None:
+        network, tried = self.network, 0
+        guard: Expr = TRUE
+        self._flat_is_final = False
+        for _ in range(_MOST_STEPS):
+            pivots = list(self._pivots(node, network.influence(node).smooth & ~tried))
+            if not pivots:
+                self._check(node, value, guard)
+                return
+            pivot, guard, inverse = self._inverted(node, value, guard, pivots)
+            solved = network.define(both(guard, inverse.solved))
+            self._events.extend((self._fact, side.event, TRUE, side.guard) for side in inverse.sides)
+            successor = self._successor(pivot.noise)
+            rest = inverse.rest and pivot.replaced(inverse.rest, successor)
+            if not is_false(solved):
+                network.solve(pivot.noise, when(solved, inverse.score, successor))
+                self._weigh(inverse.log_weight, solved, inverse.gap)
+                self.orders.append(solved)
+            guard = network.define(both(guard, negated(inverse.solved)))
+            if rest is None or is_false(guard):
+                return
+            node, tried = rest, -1 if self._flat_is_final else tried | network.bit(successor)
+            self._flat_is_final = False
+        raise Unanswerable(f"the mechanism of `{network.title}` has too many cases to be undone")
+
+    def _inverted(self, node: Expr, value: Expr, guard: Expr, pivots: list[Pivot]) -> tuple[Pivot, Expr, Inverse]:
+        """By the plainest means that works for any pivot."""
+        attempts = [(pivot, lifted, False) for lifted in (False, True) for pivot in pivots]
+        for pivot, lifted, numeric in [*attempts, *((pivot, True, True) for pivot in pivots)]:
+            if pivot.moves(guard) and not lifted:
+                continue
+            with suppress(NotSymbolic, RecursionError):
+                own = self.coin(2) if pivot.moves(guard) else guard
+                lifter = Lifter(pivot, self.coin, own)
+                smooth = lifter.lift(node, own) if lifted else node
+                search = (lambda node, goal, pivot=pivot: self._searched(pivot, node, goal)) if numeric else None
+                inverse = Inverter(pivot, self.coin, search).invert(smooth, Goal(value, algebra.ZERO, own))
+                for choice in [(guard, own, TRUE)] * (own is not guard) + lifter.choices:
+                    self._stand_in(*choice)
+                return pivot, own, inverse
+        return pivots[0], guard, self._searched(pivots[0], node, Goal(value, algebra.ZERO, guard))
+
+    def _searched(self, pivot: Pivot, node: Expr, goal: Goal) -> Inverse:
+        search = RootSearch(pivot, node, self.effort)
+        if pivot.moves(goal.guard) or any(each.type.shape for each in search.inputs):
+            raise Unanswerable(f"the mechanism of `{self.network.title}` cannot be undone for this evidence")
+        # A smooth mechanism that ignores one of its noises is fixed by other facts.
+        self._flat_is_final = not search.has_cases
+        args = (goal.value, self.coin(self.effort.root_slots), goal.guard, *search.inputs)
+        found = self.network.name(Apply(REAL.shaped((3,)), args, search))
+        score, log_weight, steep = (build.call("index", found, build.number(at)) for at in range(3))
+        return Inverse(score, plus(log_weight, goal.log_slope), call(">", steep, 0), node)
+
+    def _check(self, node: Expr, value: Expr, guard: Expr) -> None:
+        """No noise that is left can move the value smoothly, so it is matched to a tolerance."""
+        tolerance = self.effort.tolerance
+        relative, absolute = SAME_POINT if self.network.free(guard) else (tolerance, tolerance)
+        margin = algebra.slack(value, relative, absolute)
+        if not self.network.influence(node).smooth:
+            self._narrowed(node, Bounds(minus(value, margin), plus(value, margin), guard, sharp=False))
+        residual = minus(value, node)
+        self._weigh(algebra.log_of(near(node, value, relative, absolute)), guard, call("abs", residual), residual)
+
+    def _require(self, node: Expr, value: Expr, guard: Expr) -> None:
+        """Where the guard holds, a discrete expression has a value."""
+        if is_false(guard):
+            return
+        inner = self.network.opened(node)
+        if parts := self._parts(inner, value, guard):
+            self._events.extendleft((self._fact, *part) for part in reversed(parts))
+        elif not (self._gumbel(inner, value, guard) or self._narrowed(inner, Bounds(value, value, guard))):
+            self._weigh(algebra.log_of(call("==", node, value)), guard, self._distance(inner, value))
+
+    def _parts(self, node: Expr, value: Expr, guard: Expr) -> list[tuple[Expr, Expr, Expr]]:
+        """Simpler requirements that together say the same."""
+        network = self.network
+        if isinstance(node, Select):
+            own = [frozenset(noises(branch)) for branch in node.branches]
+            if len(set(filter(None, own))) > 1 or max(map(len, own)) > 1:
+                selector = network.define(node.selector, guard)
+                guards = [network.define(both(guard, call("==", selector, at))) for at in range(len(own))]
+                return [(branch, value, where) for branch, where in zip(node.branches, guards, strict=True)]
+        if isinstance(node, Call) and (known := scalar_value(value)) in (0, 1):
+            if node.function == "not":
+                return [(node.args[0], algebra.node(1 - known), guard)]
+            if node.function == ("and" if known else "or"):
+                return [(arg, value, guard) for arg in node.args]
+            first, last = node.args[0], node.args[-1]
+            if node.function == "==" and known and first.type.discrete and not network.free(last):
+                return [(first, last, guard)] if isinstance(network.opened(first), Draw | Select) else []
+        return []
+
+    def _narrowed(self, node: Expr, bounds: Bounds) -> bool:
+        """Confine a noise to the scores that can give the value. True if that is all there is to require."""
+        network = self.network
+        for pivot in self._pivots(node, network.free(node) & ~network.free(*bounds[:3])):
+            with suppress(NotSymbolic, RecursionError):
+                start, end, exact, log_chance = Narrower(pivot).narrow(node, bounds)
+                start = network.define(when(bounds.guard, start, -math.inf))
+                end = network.define(when(bounds.guard, end, math.inf))
+                gap = minus(call("clip", start, -1e3, 1e3), call("clip", end, -1e3, 1e3))
+                self._weigh(log_chance or Apply(REAL, (start, end), Window.log_chance), bounds.guard, gap)
+                window = algebra.family("Window", start=start, end=end)
+                network.solve(pivot.noise, build.draw(window, self._successor(pivot.noise)))
+                return exact
+        return False
+
+    def _gumbel(self, node: Expr, value: Expr, guard: Expr) -> bool:
+        """The noises race, and the label's wins: the others are its time plus one of their own."""
+        network = self.network
+        if not (isinstance(node, Draw) and node.gumbel):
+            return False
+        ranks = [rank for rank in node.ranks if isinstance(rank, Noise) and not network.is_solved(rank)]
+        if len(ranks) < len(node.ranks) or network.free(*ranks) & network.free(node.dist, value, guard):
+            return False
+        unit = algebra.family("Exponential", rate=1)
+        first = network.define(build.draw(unit, self._successor(ranks[0])))
+        for label, rank in enumerate(ranks):
+            own = self._successor(rank)
+            lead = when(call("==", value, label), FALSE, build.draw(unit, own))
+            time = plus(times(call("exp", measure("log_mass", node.dist, label)), first), lead)
+            network.solve(rank, when(guard, times(-1, measure("score", unit, call("max", time, 1e-300))), own))
+        self._weigh(measure("log_mass", node.dist, value), guard)
+        return True
+
+    def _distance(self, node: Expr, value: Expr, depth: int = 0) -> Expr:
+        """A measure of how far a discrete expression is from a value, for the search for rare evidence."""
+        node = self.network.opened(node) if node.type.kind == "bool" else node
+        wrong = call("!=", node, value)
+        if isinstance(node, Call) and node.type.kind == "bool" and depth < 4 and len(node.args) <= 64:
+            if node.function == "not":
+                return self._distance(node.args[0], negated(value), depth + 1)
+            if node.function not in ("and", "or"):
+                return times(wrong, plus(call("abs", minus(*node.args)), 1e-9)) if len(node.args) == 2 else wrong
+            parts = [self._distance(arg, value, depth + 1) for arg in node.args]
+            all_needed = call("==", value, node.function == "and")
+            return when(all_needed, plus(*parts), call("min", *parts))
+        return wrong if node.type.labels else call("abs", minus(node, value))

@@ -1,0 +1,70 @@
+"""Noise that enters a mean linearly, and about which the evidence is silent, is averaged out by formula."""
+
+from __future__ import annotations
+
+from scmlang.infer.network import Network
+from scmlang.ir import algebra, build
+from scmlang.ir.fold import scalar_value
+from scmlang.ir.nodes import Draw, Expr, Noise, Product, Ref, Select, Sum
+
+_NO_FORMULA = ("Cauchy", "RelaxedBernoulli", "Mixture", "Truncated")
+_DEPTH = 200
+
+
+class Means:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.known: dict[tuple[str, int], Expr] = {}
+
+    def of(self, node: Expr, kept: int, depth: int = 0) -> Expr:
+        """An expression with the same mean, given any values of the `kept` noises."""
+        network = self.network
+        if depth > _DEPTH or node.type.shape or not network.free(node) & ~kept:
+            return node
+        depth += 1
+        match node:
+            case Noise():
+                return self.of(network.resolved(node), kept, depth) if network.is_solved(node) else algebra.ZERO
+            case Ref():
+                return self._variable(node, kept, depth)
+            case Sum():
+                return algebra.total([self.of(arg, kept, depth) for arg in node.args], node.weights)
+            case Select():
+                kept |= network.free(node.selector)
+                return build.select(node.selector, [self.of(branch, kept, depth) for branch in node.branches])
+            case Product() if len(node.args) <= 8:
+                factors = list(node.args)
+                for at in (at for at, divide in enumerate(node.divides) if not divide):
+                    factors[at] = self.of(factors[at], kept | network.free(*factors[:at], *factors[at + 1 :]), depth)
+                return build.product(factors, node.divides)
+            case Draw() if not node.gumbel:
+                return self._draw(node, kept, depth)
+        return node
+
+    def _variable(self, ref: Ref, kept: int, depth: int) -> Expr:
+        variable = self.network.variables[ref.name]
+        assert variable.body
+        # A type that is checked as the model runs needs the values themselves.
+        if not variable.type.contains(variable.body.type) or len(self.known) > 20 * len(self.network.noises) + 1000:
+            return ref
+        if (ref.name, kept) not in self.known:
+            mean = self.of(variable.body, kept, depth)
+            self.network.title, title = variable.title, self.network.title
+            self.known[ref.name, kept] = ref if mean is variable.body else self.network.define(mean)
+            self.network.title = title
+        return self.known[ref.name, kept]
+
+    def _draw(self, node: Draw, kept: int, depth: int) -> Expr:
+        network, dist, (rank,) = self.network, node.dist, node.ranks
+        named = dist.named
+        if dist.family == "Normal" and (scalar_value(named["sd"]) or 0) > 0:
+            spread = algebra.times(named["sd"], self.of(rank, kept, depth))
+            return algebra.plus(self.of(named["mean"], kept, depth), spread)
+        untouched = isinstance(rank, Noise) and not network.is_solved(rank)
+        if not untouched or network.free(rank) & (kept | network.free(dist)) or dist.family in _NO_FORMULA:
+            return node
+        if dist.family == "StudentT" and not (scalar_value(named["df"]) or 0) > 1:
+            return node
+        if dist.family in ("Laplace", "Logistic", "StudentT") and (scalar_value(named["scale"]) or 0) > 0:
+            return self.of(named["loc"], kept, depth)
+        return algebra.measure("expectation", dist)

@@ -1,0 +1,194 @@
+"""Chooses an engine for each independent part of the evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from scmlang.errors import EvidenceError, Unanswerable
+from scmlang.infer.abduction import Abduction, Exact, NotDrawable, Store
+from scmlang.infer.discrete.engine import Elimination
+from scmlang.infer.gaussian import Gaussian
+from scmlang.infer.inversion.search import SearchTooCoarse
+from scmlang.infer.means import Means
+from scmlang.infer.network import Component, Fact, Network, components
+from scmlang.infer.tally import Effort, Engine, Rows, Tally, Target, added
+from scmlang.infer.twins import tie_twins
+from scmlang.ir.fold import fold, scalar_value
+from scmlang.ir.linear import linear_terms
+from scmlang.ir.nodes import Const, Draw, Expr, Ref
+from scmlang.ir.signatures import LOCATION_FAMILIES
+
+Result = TypeVar("Result")
+_CHECK_DRAWS = 512
+
+
+class NeedsWholeRows(Exception):
+    """Only the discrete engine takes facts that some rows lack, and it does not apply."""
+
+
+class Problem:
+    """Targets given facts, in one joint model.
+
+    With `weigh`, its tallies hold the evidence's likelihood; otherwise only whether that is 0.
+    With `drawn`, it is for `draw` and not for `tally`.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        facts: Sequence[Fact],
+        targets: Sequence[Target],
+        effort: Effort,
+        *,
+        weigh: bool = False,
+        drawn: bool = False,
+    ) -> None:
+        self.weigh, self.drawn = weigh, drawn
+        self.network, self.facts, self.targets = network, tie_twins(network, facts), targets
+        self._choose(effort)
+
+    def _choose(self, effort: Effort) -> None:
+        self.effort = effort
+        network, facts, targets = self.network, self.facts, self.targets
+        self.others: list[Engine] = []
+        whole = None if self.drawn else Elimination.of(network, facts, targets, effort)
+        if whole:
+            self.main: Engine = whole
+        elif any(fact.optional for fact in facts):
+            self.main = self._from_discrete_draws(effort)
+        else:
+            self.main = self._by_parts(network.copy(), effort)
+
+    def _from_discrete_draws(self, effort: Effort) -> Engine:
+        if not (discrete := Elimination.of(self.network, self.facts, [], effort)):
+            raise NeedsWholeRows
+        self.others.append(discrete)
+        try:
+            return Abduction(self.network, [], self.targets, effort, Exact(discrete))
+        except NotDrawable:
+            raise NeedsWholeRows from None
+
+    def _by_parts(self, network: Network, effort: Effort) -> Engine:
+        facts, known = network.fill_in(self.facts)
+        targets = [target._replace(value=fold(target.value, known)) for target in self.targets]
+        means, evidence = Means(network), network.free(*(fact.subject for fact in facts))
+        targets = [each if each.spread else Target(means.of(each.value, evidence)) for each in targets]
+        asked = network.free(*(target.value for target in targets))
+        groups = components(network, facts)
+        apart = [group for group in groups if not group.noise & asked]
+        plain = [fact for group in apart if _is_plain(group) for fact in group.facts]
+        plain = [fact for fact in plain if self.weigh or not _is_surely_possible(network, fact)]
+        if plain:
+            self.others.append(self._engine(network, [Component(0, plain)], [], effort))
+        modest = effort if self.weigh else replace(effort, draws=_CHECK_DRAWS, per_unit=False)
+        self.others += [self._engine(network, [group], [], modest) for group in apart if not _is_plain(group)]
+        return self._engine(network, [group for group in groups if group.noise & asked], targets, effort)
+
+    def _engine(
+        self, network: Network, groups: Sequence[Component], targets: Sequence[Target], effort: Effort
+    ) -> Engine:
+        facts = _facts_of(groups)
+        noise = network.free(*(fact.subject for fact in facts), *(target.value for target in targets))
+        if noise.bit_count() <= len(facts):
+            inversion = Abduction(network, facts, targets, effort)
+            if inversion.is_exact or (not targets and inversion.clouds.enumerated):
+                return inversion
+        if not (self.drawn and targets):
+            exact = Elimination.of(network, facts, targets, effort) or Gaussian.of(network, facts, targets, effort)
+            if exact:
+                return exact
+        tangled = [group for group in groups if not _is_plain(group)] if targets else []
+        normal = [group for group in tangled if Gaussian.of(network, group.facts, [], effort)]
+        finite = [group for group in tangled if Elimination.of(network, group.facts, [], effort)]
+        for drawn in (finite, []):
+            parts = Exact(
+                Elimination.of(network, _facts_of(drawn), [], effort) if drawn else None,
+                Gaussian.of(network, _facts_of(normal), [], effort) if normal else None,
+            )
+            taken = {id(fact) for part in parts if part for fact in part.facts}
+            try:
+                engine = Abduction.best(
+                    network, [fact for fact in facts if id(fact) not in taken], targets, effort, parts
+                )
+            except NotDrawable:
+                continue
+            self.others += filter(None, parts)
+            return engine
+        raise AssertionError
+
+    def _retrying(self, work: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return work()
+            except SearchTooCoarse as request:
+                effort = request.effort
+                if effort.root_slots > 512 or effort.root_grid > 64:
+                    raise Unanswerable(f"the mechanism of `{request.title}` has too many roots to count") from None
+                self._choose(replace(self.effort, root_slots=effort.root_slots, root_grid=effort.root_grid))
+
+    def tally(self, rows: Rows, *, insist: bool = True) -> Tally:
+        """With `insist`, a row whose evidence is impossible is an error."""
+        return self._retrying(lambda: self._combined(rows, self.main.tally, insist))
+
+    def draw(self, rows: Rows, count: int, store: Store, *, wild: bool = False) -> Tally:
+        def main(own: Rows) -> Tally:
+            assert isinstance(self.main, Abduction)
+            return self.main.draw(own, count, store, wild=wild)
+
+        return self._retrying(lambda: self._combined(rows, main, insist=True))
+
+    def varies(self, position: int) -> bool:
+        assert isinstance(self.main, Abduction)
+        return self.main.varies(position)
+
+    def _combined(self, rows: Rows, main: Callable[[Rows], Tally], insist: bool) -> Tally:
+        parts = []
+        for engine in (*(other.tally for other in self.others), main):
+            parts.append(engine(rows))
+            if insist and parts[-1].reasons:
+                first = min(parts[-1].reasons)
+                raise EvidenceError(rows.where(int(np.searchsorted(rows.ids, first))) + parts[-1].reasons[first]())
+        whole = parts.pop()
+        for part in parts:
+            whole.log_z, whole.order = whole.log_z + part.log_z, whole.order + part.order
+            whole.reasons.update(part.reasons)
+            whole.searched = added(whole.searched, part.searched)
+            if self.weigh:
+                whole.z_dev = added(whole.z_dev, part.z_dev)
+                whole.engines = tuple(dict.fromkeys(whole.engines + part.engines))
+        return whole
+
+
+def _facts_of(groups: Sequence[Component]) -> list[Fact]:
+    return [fact for group in groups for fact in group.facts]
+
+
+def _is_plain(group: Component) -> bool:
+    """One fact about one noise, or none."""
+    return len(group.facts) == 1 and group.noise.bit_count() <= 1
+
+
+def _is_surely_possible(network: Network, fact: Fact) -> bool:
+    """Its mechanism is known values, weighted and summed, plus a noise that can be anything."""
+    draws = 0
+
+    def is_linear(node: Expr) -> bool:
+        nonlocal draws
+        for term, weight in linear_terms(node).items():
+            if isinstance(term, Draw) and term.dist.family in LOCATION_FAMILIES and weight:
+                draws += 1
+                named = term.dist.named
+                location = named.pop("mean", None) or named.pop("loc")
+                if not (all((scalar_value(each) or 0) > 0 for each in named.values()) and is_linear(location)):
+                    return False
+            elif not (
+                term is None or isinstance(term, Const) or (isinstance(term, Ref) and term.name in network.pinned)
+            ):
+                return False
+        return True
+
+    return fact.value is not None and not fact.value.type.discrete and is_linear(fact.subject) and draws == 1

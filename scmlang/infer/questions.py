@@ -1,0 +1,217 @@
+"""Queries to answers."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from scmlang.compile.evaluator import Evaluator
+from scmlang.errors import Unanswerable, listing
+from scmlang.infer.columns import Array
+from scmlang.infer.expectations import Estimate, Expectations, estimate_of, sampler_of
+from scmlang.infer.pooling import NO_MEAN, NO_VARIANCE
+from scmlang.infer.scene import Condition, Scene
+from scmlang.infer.tally import CPU, Effort, Target
+from scmlang.infer.units import Units
+from scmlang.ir import build
+from scmlang.ir.nodes import Expr, Ref, reads
+from scmlang.ir.printer import show_number
+from scmlang.ir.program import Expectation, Query, QueryRow, Variable, Variables
+from scmlang.ir.tabulate import tabulate
+from scmlang.ir.types import REAL
+
+_STEP = 1e-3
+_CURVE = re.compile(r"(?: for \w+ in (?:\[[^\]]*\]|\S+ ?\.\. ?\S+))+$")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A query's value. For a distribution or a curve, `value` and `stderr` are Series, and `rows` has each point."""
+
+    query: str
+    value: Any
+    stderr: Any
+    """The simulation error: 0 if exact, and infinite if the tails are too heavy for it to mean anything."""
+    method: str
+    """`exact`, or the sampler's name."""
+    engine: str = ""
+    notes: tuple[str, ...] = ()
+    at: Mapping[str, float | str] = field(default_factory=dict)
+    rows: tuple[Answer, ...] = ()
+    evidence: tuple[str, ...] = ()
+    """The columns of the data that were evidence."""
+    units: Any = field(default=None, repr=False, compare=False)
+    """With `per_unit`, a DataFrame of each unit's answer and its error."""
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __repr__(self) -> str:
+        if self.rows:
+            return "\n".join(map(repr, self.rows))
+        error = f" ± {self.stderr:.2g}" if self.method != "exact" else ""
+        return "\n  ".join([f"{self.title} = {self.value:.6g}{error} ({self.method})", *self.notes])
+
+    @property
+    def title(self) -> str:
+        return _title(self.query, tuple(self.at.items()))
+
+
+def _title(name: str, at: Sequence[tuple[str, float | str]]) -> str:
+    place = ", ".join(f"{key} = {value if isinstance(value, str) else show_number(value)}" for key, value in at)
+    return f"{_CURVE.sub('', name)} [{place}]" if at else name
+
+
+class Questions:
+    """Give it the units, in one piece or many, and then take its answers."""
+
+    def __init__(
+        self, variables: Variables, queries: Sequence[Query], evidence: Sequence[str], effort: Effort, seed: int
+    ) -> None:
+        self.rows = [(query, row) for query in queries for row in query.rows]
+        self.evidence = tuple(evidence)
+        scene = Scene(variables, evidence)
+        worlds = scene.worlds
+        asked: dict[tuple[Condition, ...], dict[Target, None]] = {}
+        self.sources: dict[str, tuple[tuple[Condition, ...], Target]] = {}
+
+        def placed(node: Expr) -> Expr:
+            if not isinstance(node, Expectation):
+                return (
+                    build.with_args(node, [placed(arg) for arg in node.args])
+                    if node.args
+                    else worlds.expression(node, worlds.actual)
+                )
+            world = worlds.within(worlds.actual, node.settings)
+            conditions = scene.conditions(node.args[1:], world)
+            target = Target(worlds.expression(node.args[0], world), node.variance)
+            asked.setdefault(conditions, {})[target] = None
+            name = f"\x00expectation {len(self.sources)}"
+            self.sources[name] = conditions, target
+            return Ref(REAL, (), name)
+
+        self.formulas = [tabulate(placed(row.value)) for _, row in self.rows]
+        scene.close(bool(evidence) or any(asked) or sum(each.type.size for each in worlds.joint.values()) <= 2000)
+        self.position = {conditions: {target: at for at, target in enumerate(own)} for conditions, own in asked.items()}
+        self.parts = {
+            conditions: Expectations(
+                scene,
+                conditions,
+                [each._replace(value=scene.components(each.value)[0]) for each in own],
+                effort,
+                seed + (at << 130),
+            )
+            for at, (conditions, own) in enumerate(asked.items())
+        }
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of what `add` gives."""
+        return [_title(query.name, row.at) + suffix for query, row in self.rows for suffix in ("", " stderr")]
+
+    def add(self, units: Units) -> Iterator[tuple[Array, Array]]:
+        """Gives each unit's own answer and error, for each row of each query."""
+        tallies = {conditions: part.add(units) for conditions, part in self.parts.items()}
+
+        def estimate(name: str) -> Estimate:
+            conditions, target = self.sources[name]
+            return estimate_of(tallies[conditions], self.position[conditions][target], target.spread)
+
+        return (
+            _combined(formula, {name: estimate(name) for name in reads(formula)}, units.count)
+            for formula in self.formulas
+        )
+
+    def answers(self) -> list[Answer]:
+        """One for each row of each query."""
+        results = {conditions: part.result() for conditions, part in self.parts.items()}
+        answers = []
+        for (query, row), formula in zip(self.rows, self.formulas, strict=True):
+            estimates, coupled = {}, {}
+            for name in reads(formula):
+                conditions, target = self.sources[name]
+                position = self.position[conditions][target]
+                estimates[name] = results[conditions][position][target.spread]
+                coupled |= self.parts[conditions].coupled([position])
+            answers.append(self._answer(query, row, formula, estimates, coupled))
+        return answers
+
+    def _answer(
+        self, query: Query, row: QueryRow, formula: Expr, estimates: Mapping[str, Estimate], coupled: Mapping[str, bool]
+    ) -> Answer:
+        title = _title(query.name, row.at)
+        tail_index = min((each.tail_index for each in estimates.values()), default=math.inf)
+        if tail_index < NO_MEAN:
+            raise Unanswerable(
+                f"{title} may not exist: its tails are so heavy that a few draws decide it. "
+                "Ask for a probability instead or, if it rests on a rare event, use more draws"
+            )
+        value, stderr = (float(each[0]) for each in _combined(formula, estimates, 1))
+        if not math.isfinite(value):
+            raise Unanswerable(f"{title} has no finite value")
+        notes = []
+        if tail_index < NO_VARIANCE:
+            stderr = math.inf
+            notes.append("The tails are too heavy for a standard error to mean anything; the value may be far off.")
+        notes += coupling_notes(coupled)
+        engines = list(dict.fromkeys(name for each in estimates.values() for name in each.engines))
+        return Answer(
+            query.name,
+            value,
+            stderr,
+            sampler_of(engines),
+            ", ".join(engines),
+            tuple(notes),
+            dict(row.at),
+            evidence=self.evidence,
+        )
+
+
+def coupling_notes(coupled: Mapping[str, bool]) -> list[str]:
+    kinds = ("one rank in every world (monotone coupling)", "its Gumbel-max noise in every world (Gumbel coupling)")
+    return [
+        f"Assumes that a unit keeps {kind} for {listing(names)}; data cannot test this."
+        for gumbel, kind in enumerate(kinds)
+        if (names := [name for name, own in coupled.items() if own == gumbel])
+    ]
+
+
+def _combined(formula: Expr, estimates: Mapping[str, Estimate], units: int) -> tuple[Array, Array]:
+    """The formula's value, and its error to first order. It is NaN where it has no value."""
+    if isinstance(formula, Ref) and formula.name in estimates:
+        own = estimates[formula.name]
+        return own.value, np.where(np.isnan(own.value), np.nan, own.stderr)
+    groups = max((each.deviations.shape[1] for each in estimates.values()), default=0)
+    block = Evaluator((units, 1 + groups), CPU, variable=Variable("the query", "latent", REAL, formula))
+    unknown = np.zeros(units, bool)
+    for name, (value, deviations, *_) in estimates.items():
+        nudges = np.pad(_STEP * deviations, ((0, 0), (1, groups - deviations.shape[1])))
+        block.values[name] = torch.from_numpy(value[:, None] + nudges)
+        unknown |= np.isnan(value)
+    values = block.number(formula).expand(block.batch).masked_fill(block.faulty(), math.nan)
+    values = values.masked_fill(torch.from_numpy(unknown)[:, None], math.nan)
+    return values[:, 0].numpy(), ((values - values[:, :1]).norm(dim=1) / _STEP).numpy()
+
+
+def gathered(query: Query, rows: Sequence[Answer]) -> Answer:
+    """The rows of one query as one answer."""
+    if not rows[0].at:
+        return rows[0]
+    import pandas as pd
+
+    index = pd.MultiIndex.from_tuples([tuple(row.at.values()) for row in rows], names=list(rows[0].at))
+    index = index if index.nlevels > 1 else index.get_level_values(0)
+    value, stderr = (
+        pd.Series([getattr(row, name) for row in rows], index, name=query.name) for name in ("value", "stderr")
+    )
+    engines = list(dict.fromkeys(name for row in rows for name in row.engine.split(", ") if name))
+    notes = tuple(dict.fromkeys(note for row in rows for note in row.notes))
+    return Answer(
+        query.name, value, stderr, sampler_of(engines), ", ".join(engines), notes, {}, tuple(rows), rows[0].evidence
+    )

@@ -1,0 +1,69 @@
+"""Rows of evidence about the actual world."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scmlang.infer.columns import Array
+from scmlang.infer.tally import Rows
+
+
+def data_key(column: str) -> str:
+    return f"{column}\x00data"
+
+
+@dataclass(frozen=True)
+class Units:
+    """Some consecutive rows. Without data, a question is about one row with no columns."""
+
+    count: int = 1
+    columns: Mapping[str, Array] = field(default_factory=dict)
+    """As float64, with a label's code for a label, and NaN for what is unknown."""
+    first: int = 0
+    label: Callable[[int], str] | None = None
+    """Names a row, by its place among all the rows."""
+    supplied: Mapping[str, Tensor] = field(default_factory=dict)
+    """What interventions give each of these rows."""
+    gaps: tuple[str, ...] = ()
+    """The columns that have unknown cells."""
+
+    def rows(self, seed: int) -> Rows:
+        tensors = {data_key(name): _tensor(values) for name, values in self.columns.items()}
+        return Rows({**self.supplied, **tensors}, np.arange(self.first, self.first + self.count), seed, self.label)
+
+    def patterns(self) -> Iterator[tuple[frozenset[str], Array | slice]]:
+        """The rows, grouped by the columns that they lack."""
+        if not self.gaps:
+            yield frozenset(), slice(None)
+            return
+        missing = np.stack([np.isnan(self.columns[name]) for name in self.gaps], axis=1)
+        packed = np.packbits(missing, axis=1)
+        _, firsts, which = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+        groups = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])
+        for at in np.argsort(firsts):
+            yield (
+                frozenset(name for name, lacks in zip(self.gaps, missing[firsts[at]], strict=True) if lacks),
+                groups[at],
+            )
+
+    def __getitem__(self, span: slice) -> Units:
+        start, stop, _ = span.indices(self.count)
+        columns, supplied = (
+            {name: values[span] for name, values in each.items()} for each in (self.columns, self.supplied)
+        )
+        return Units(stop - start, columns, self.first + start, self.label, supplied, self.gaps)  # type: ignore[arg-type]
+
+
+def _tensor(values: Array) -> Tensor:
+    if not values.flags.writeable or values.strides[0] < 0:
+        # Torch warns of an array that it may not write to, though nothing here does.
+        values = values.view()
+        with suppress(ValueError):
+            values.flags.writeable = values.strides[0] >= 0
+    return torch.from_numpy(values if values.flags.writeable else values.copy())

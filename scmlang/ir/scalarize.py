@@ -1,0 +1,125 @@
+"""Arrays as one variable for each component, so that evidence can be about any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from scmlang import limits
+from scmlang.errors import Unanswerable
+from scmlang.ir import algebra, build
+from scmlang.ir.fold import simplify
+from scmlang.ir.functions import FUNCTIONS
+from scmlang.ir.nodes import Call, Cast, Const, Dist, Draw, Expr, Lookup, Noise, Product, Ref, Select, Sum, Table, walk
+from scmlang.ir.program import Variable, Variables, depth_first
+from scmlang.ir.signatures import is_vector_argument
+from scmlang.ir.types import columns, counting
+
+
+class Scalars:
+    def __init__(self, variables: Variables) -> None:
+        self.arrays = variables
+        self.variables: dict[str, Variable] = {}
+        self._parts: dict[str, list[Expr]] = {}
+        self._terms = 0
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in depth_first(names, lambda at: () if at in self._parts else self.arrays[at].reads):
+            if name not in self._parts:
+                self._parts[name] = [each.ref for each in self._split(self.arrays[name])]
+
+    def _split(self, variable: Variable) -> list[Variable]:
+        parts = [variable]
+        if variable.has_arrays or any(self.arrays[name].type.shape for name in variable.reads):
+            type_, size = variable.type.shaped(()), variable.type.size
+            bodies = self._spread(variable.body, size) if variable.body else [None] * size
+            titles = columns(variable.title, variable.type)
+            parts = [
+                replace(variable, name=name, type=type_, body=body, origin=variable.origin and title)
+                for name, title, body in zip(columns(variable.name, variable.type), titles, bodies, strict=True)
+            ]
+        self.variables.update((each.name, each) for each in parts)
+        return parts
+
+    def of(self, node: Expr) -> list[Expr]:
+        """Its components, in row-major order."""
+        self.add(each.name for each in walk(node) if isinstance(each, Ref))
+        return self._components(node)
+
+    def _spread(self, node: Expr, size: int) -> list[Expr]:
+        parts = self._components(node)
+        return parts * (size // len(parts))
+
+    def _components(self, node: Expr) -> list[Expr]:
+        size, type_ = node.type.size, node.type.shaped(())
+        self._terms += size * (1 + len(node.args)) * bool(node.type.shape)
+        if self._terms > limits.INFERENCE_TERMS:
+            raise Unanswerable(f"written out, this question's arrays have over {limits.INFERENCE_TERMS:,} terms")
+        match node:
+            case Ref():
+                return self._parts[node.name]
+            case Const():
+                return [Const(type_, (), (value,), span=node.span) for value in node.values]
+            case Noise():
+                return [replace(node, type=type_, slot=slot) for slot in columns(node.slot, node.type)]
+            case Lookup() if node.type.shape:
+                subjects = tuple(self._components(arg)[0] for arg in node.args)
+                tables = zip(*node.table.rows, strict=True)
+                return [
+                    Lookup(type_, subjects, Table(tuple((value,) for value in column)), node.levels)
+                    for column in tables
+                ]
+            case Call() if not FUNCTIONS[node.function].elementwise:
+                return self._whole_array_call(node)
+            case Dist():
+                return self._dists(node)
+            case _ if not node.args:
+                return _indexed(node)
+        same_rule = isinstance(node, Sum | Product | Call | Select | Draw)
+        blank = node if same_rule else replace(node, type=type_)
+        rows = zip(*(self._spread(arg, size) for arg in node.args), strict=True)
+        return [simplify(build.with_args(blank, args)) for args in rows]
+
+    def _dists(self, node: Dist) -> list[Expr]:
+        size = node.type.size
+        arguments = []
+        for name, arg in zip(node.names, node.args, strict=True):
+            if not is_vector_argument(node.family, name):
+                arguments.append(self._spread(arg, size))
+            else:
+                vectors = [build.vector(row) for row in _rows(self._components(arg), arg.type.shape[-1])]
+                arguments.append(vectors * (size // len(vectors)))
+        labels = node.type if node.type.labels else None
+        return [build.dist(node.family, node.names, args, labels, node.span) for args in zip(*arguments, strict=True)]
+
+    def _whole_array_call(self, node: Call) -> list[Expr]:
+        if node.function == "vector":
+            return [part for arg in node.args for part in self._spread(arg, node.type.size // len(node.args))]
+        whole, shape = self._components(node.args[0]), node.args[0].type.shape
+        if node.function == "sum":
+            return [algebra.total(whole)]
+        if node.function == "index":
+            (index,) = self._components(node.args[1])
+            rows = _rows(whole, node.type.size)
+            if isinstance(index, Const) and index.value in range(shape[0]):
+                return rows[int(index.value)]
+            checked = Cast(counting(shape[0]), (index,), span=index.span)
+            return [build.select(checked, column) for column in zip(*rows, strict=True)]
+        self._terms += len(whole) * (shape[-1] if node.function == "softmax" else 1)
+        if node.function == "dot":
+            vector = self._components(node.args[1])
+            return [algebra.total(list(map(algebra.times, row, vector))) for row in _rows(whole, shape[-1])]
+        if node.function == "softmax":
+            shares = [build.call("softmax", build.vector(row)) for row in _rows(whole, shape[-1])]
+            return [part for share in shares for part in _indexed(share)]
+        return [algebra.call(node.function.removeprefix("array "), *whole)]
+
+
+def _rows(parts: list[Expr], width: int) -> list[list[Expr]]:
+    return [parts[start : start + width] for start in range(0, len(parts), width)]
+
+
+def _indexed(node: Expr) -> list[Expr]:
+    if not node.type.shape:
+        return [node]
+    return [part for at in range(node.type.shape[0]) for part in _indexed(build.call("index", node, build.number(at)))]

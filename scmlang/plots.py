@@ -1,0 +1,118 @@
+"""Pictures of answers and of distributions, by matplotlib."""
+
+from __future__ import annotations
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scmlang import files
+from scmlang.errors import ScmError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from scmlang.infer.questions import Answer
+
+MOST_PANELS = 12
+_COLOURS = ("#1f6fb2", "#e08600")
+
+
+def require_picture_name(path: str | None) -> None:
+    if path and files.extension(path) not in (".png", ".svg", ".pdf"):
+        raise ScmError(f"cannot plot to {path}: use the extension .png, .svg or .pdf")
+
+
+def _text(text: object) -> str:
+    """Matplotlib reads what stands between dollar signs as a formula."""
+    text = "".join(char if char.isprintable() else " " for char in str(text))
+    return (text[:67] + "..." if len(text) > 70 else text).replace("$", r"\$")
+
+
+def _panels(count: int, width: float) -> tuple[Any, list[Any]]:
+    from matplotlib.figure import Figure
+
+    across = min(count, 2 if width > 4 else 3)
+    down = math.ceil(count / across)
+    figure = Figure(figsize=(width * across, 0.7 * width * down), layout="constrained")
+    panels = [figure.add_subplot(down, across, at + 1) for at in range(count)]
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _save(figure: Any, path: str) -> None:
+    content = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(content, format=files.extension(path)[1:], dpi=150)
+    files.write_bytes(path, content.getvalue())
+
+
+def plot_answers(answers: Sequence[Answer], path: str) -> None:
+    """A panel for each curve or distribution, and one for all the single answers. Bands and bars are 95% intervals."""
+    groups: dict[str | None, list[Answer]] = {}
+    for answer in answers:
+        groups.setdefault(answer.query if answer.at else None, []).append(answer)
+    figure, panels = _panels(min(len(groups), MOST_PANELS), 6)
+    for panel, (name, rows) in zip(panels, groups.items(), strict=False):
+        axis = next((key for key in rows[0].at if all(isinstance(row.at[key], float) for row in rows)), None)
+        panel.set_title(_text(name or ""), fontsize=10)
+        if axis is None:
+            labels = [", ".join(map(str, row.at.values())) or row.query for row in rows]
+            panel.barh(range(len(rows)), [row.value for row in rows], xerr=_margins(rows), color=_COLOURS[0])
+            panel.set_yticks(range(len(rows)), list(map(_text, labels)))
+            panel.invert_yaxis()
+            continue
+        curves: dict[str, list[Answer]] = {}
+        for row in sorted(rows, key=lambda row: row.at[axis]):
+            curves.setdefault(", ".join(f"{key} = {value}" for key, value in row.at.items() if key != axis), []).append(
+                row
+            )
+        for label, points in curves.items():
+            x, y = [row.at[axis] for row in points], np.array([row.value for row in points])
+            (line,) = panel.plot(x, y, marker="o", markersize=3, label=_text(label))
+            panel.fill_between(x, y - _margins(points), y + _margins(points), color=line.get_color(), alpha=0.25, lw=0)
+        panel.set_xlabel(_text(axis))
+        if 1 < len(curves) <= MOST_PANELS:
+            panel.legend(frameon=False)
+    _save(figure, path)
+
+
+def _margins(rows: Sequence[Answer]) -> Any:
+    return np.nan_to_num(1.96 * np.array([row.stderr for row in rows]), posinf=np.nan)
+
+
+def plot_worlds(worlds: dict[str, pd.DataFrame], path: str) -> None:
+    """Each column's distribution in each world. If there are many, those that differ come first."""
+    first, last = next(iter(worlds.values())), next(reversed(worlds.values()))
+    names = list(last.columns)
+    if len(names) > MOST_PANELS:
+        names = sorted(names, key=lambda name: first[name].equals(last[name]))[:MOST_PANELS]
+    figure, panels = _panels(len(names), 3.6)
+    for panel, name in zip(panels, names, strict=True):
+        columns = [frame[name] for frame in worlds.values()]
+        labels = getattr(columns[0].dtype, "categories", None)
+        values = [(column if labels is None else column.cat.codes).to_numpy(float) for column in columns]
+        distinct = np.unique(np.concatenate(values))
+        panel.set_title(_text(name), fontsize=10)
+        for at, (world, own) in enumerate(zip(worlds, values, strict=True)):
+            style = {"color": _COLOURS[at], "label": _text(world)}
+            if len(distinct) <= 12:
+                width = 0.8 / len(worlds)
+                places = np.arange(len(distinct)) + width * (at - (len(worlds) - 1) / 2)
+                panel.bar(places, (own[:, None] == distinct).mean(0), width, **style)
+                ticks = (f"{value:.4g}" if labels is None else _text(labels[int(value)]) for value in distinct)
+                panel.set_xticks(range(len(distinct)), list(ticks))
+            else:
+                low, high = np.quantile(np.concatenate(values), [0.002, 0.998])
+                counts, edges = np.histogram(own, 50, (low, high))
+                panel.stairs(counts / len(own), edges, fill=True, alpha=0.55, **style)
+    panels[0].set_ylabel("share of units")
+    if len(worlds) > 1:
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    _save(figure, path)
