@@ -7,10 +7,11 @@ import logging
 import warnings
 from pathlib import Path
 
+import queries
 import sampling
 from dowhy import gcm
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in sampling.BENCHMARKS}
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*sampling.BENCHMARKS, *queries.BENCHMARKS)}
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ def intervention(
                 text = _label_text(value, variable) if variable.type.labels else value_text(value)
                 texts.append(f"{show_name(name)} = {text}")
                 continue
-            settings.append(Setting(name, supplied(variable, key)))
+            settings.append(Setting(name, supplied(variable, key, tensors[key])))
     settings += fragments.intervention(texts)
     targets: set[str] = set()
     for setting in settings:

@@ -1,4 +1,6 @@
 import gzip
+import json
+from pathlib import Path
 
 import pytest
 
@@ -93,3 +95,13 @@ def test_a_flat_table_has_the_childs_state_slowest(public_data):
         assert (model.do(family_out=out).sample(50_000, seed=0)["light_on"] == "true").mean() == pytest.approx(
             chance, abs=0.01
         )
+
+
+def test_queries_on_public_networks_match_pyagrum(public_data):
+    """The answers are those of pyAgrum 3.3's LazyPropagation, on a copy with the arcs cut for `do`."""
+    cases = json.loads((Path(__file__).parent / "pyagrum_answers.json").read_text())
+    models = {name: scmlang.load(public_data / "networks" / name) for name in {case["network"] for case in cases}}
+    for case in cases:
+        answer = models[case["network"]].query(case["query"])
+        assert answer.method == "exact"
+        assert answer.value.tolist() == pytest.approx(case["value"], abs=1e-6)

@@ -165,7 +165,11 @@ KINDS = {
         mean_under(lambda u: -u * u / 2 + 6 * stats.cauchy.logpdf(7, u, 0.1), lambda u: u, -8, 12),
     ),
     "nine deviations out, carried over": (U, "E(u{u ~ Gamma(3, rate=2)} | u = 9)", stats.gamma.isf(Phi(-9), 3) / 2),
-    "nine deviations out, to a count": (U, "E(u{u ~ Poisson(3)} | u = 9)", 28),
+    "nine deviations out, to a count": (
+        U,
+        "E(u{u ~ Poisson(3)} | u = 9)",
+        np.argmax(stats.poisson.sf(np.arange(99), 3) < Phi(-9)),
+    ),
     "nine deviations out, from a gamma": (
         "x ~ Gamma(2, rate=1)",
         "E(x{x ~ StudentT(5)} | x = 50)",
@@ -359,7 +363,7 @@ def test_a_rule_is_broken_only_by_units_that_the_evidence_allows():
             ask(model, query)
     table = "a ~ Bernoulli(0.5); b ~ Bernoulli(0.5 + a)"
     assert ask(table, "P(b | not a)").value == 0.5
-    with pytest.raises(scmlang.RangeError, match="1.5"):
+    with pytest.raises(scmlang.RangeError, match=r"1\.5"):
         ask(table, "P(b)")
 
 
@@ -382,11 +386,14 @@ def test_distributions_and_curves_have_a_row_each():
     assert [row.at for row in curve.rows] == [{"v": 0}, {"v": 0.5}, {"v": 1}]
 
 
-def test_a_table_too_large_for_memory_is_sampled():
-    lines = [f"x{at} ~ Bernoulli(0.5)" for at in range(40)] + ["y = " + " + ".join(f"x{at}" for at in range(40))]
-    answer = scmlang.loads("\n".join(lines)).query("P(x0 | y = 30)")
-    assert answer.method != "exact"
-    assert_right(answer, 0.75, precision=0.05)
+def test_a_long_sum_is_exact_and_a_table_too_large_is_sampled():
+    coins = "; ".join(f"x{at} ~ Bernoulli(0.5)" for at in range(40))
+    count = " + ".join(f"x{at}" for at in range(40))
+    exact = ask(f"{coins}; y = {count}", "P(x0 | y = 30)")
+    sampled = ask(f"{coins}; y = {count.replace('+', '/ 2 +')} / 2", "P(x0 | y = 15)")
+    assert (exact.method, sampled.stderr > 0) == ("exact", True)
+    assert_right(exact, 0.75)
+    assert_right(sampled, 0.75, precision=0.05)
 
 
 def test_long_chains():

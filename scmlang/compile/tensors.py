@@ -19,7 +19,7 @@ from scmlang.ir.intervene import intervene
 from scmlang.ir.nodes import Supplied
 from scmlang.ir.printer import show_type
 from scmlang.ir.program import Intervention, Variable, Variables
-from scmlang.ir.types import REAL
+from scmlang.ir.types import INT, REAL
 from scmlang.ir.worlds import Worlds
 from scmlang.seeds import row_count, seed_or_fresh
 
@@ -42,9 +42,10 @@ def rows_of(variable: Variable, values: Any) -> Tensor:
     return tensor
 
 
-def supplied(variable: Variable, key: str) -> Supplied:
-    """Typed as any number, so that the values are checked against the variable's type."""
-    return Supplied(REAL.shaped(variable.type.shape), (), key)
+def supplied(variable: Variable, key: str, values: Tensor) -> Supplied:
+    """Typed loosely, so that the values are checked against the variable's type."""
+    whole = variable.type.kind == "int" and not values.frac().any()
+    return Supplied((INT if whole else REAL).shaped(variable.type.shape), (), key)
 
 
 def is_per_row(key: str) -> bool:
@@ -82,7 +83,9 @@ def run_on_tensors(
             raise unknown("variable", name, (each.name for each in variables.values() if each.visible))
         key = f"{name}\x00input"
         available[key] = rows_of(variables[name], values)
-        changed[name] = replace(variables[name], body=supplied(variables[name], key), listed_parents=None)
+        changed[name] = replace(
+            variables[name], body=supplied(variables[name], key, available[key]), listed_parents=None
+        )
     count = common_rows(available, None if rows is None else row_count(rows))
     worlds = Worlds(functools.reduce(intervene, applied, changed))
     plan = Plan(worlds.joint, [worlds.ref(name, worlds.actual).name for name in outputs])

@@ -176,7 +176,7 @@ def _workbook(path: PathLike, knows: Knows, names: Sequence[str] | None) -> RawT
     try:
         with open(path, "rb") as file:
             book = CalamineWorkbook.from_filelike(io.BytesIO(file.read()))
-        sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names}
         cells = {name: [list(map(_as_typed, row)) for row in sheet.to_python()] for name, sheet in sheets.items()}
     except CalamineError as error:
         raise ScmError(f"cannot read {path}: {error}") from error

@@ -84,12 +84,12 @@ class Clouds:
         if good.any():
             yield cloud.of(good)
         # More of the same is cheaper than tempering, as long as one draw in some hundreds counts.
-        hopeful = ~good & (found >= max(self.draws / 256, 8)) & (self.effort.draws is None)
+        hopeful = ~good & (found >= max(self.draws / (1024 if alone else 256), 8)) & (self.effort.draws is None)
         orders = np.where(found > 0, cloud.order.numpy(), np.inf)
         more = min(self.draws * 2 ** math.ceil(math.log2(2 * enough / found[hopeful].min(initial=enough))), self.most)
         for part in _split(index[hopeful], _BLOCK // more):
             again = self._weighted(rows, part, more - more % self.groups)
-            good[part] = again.effective_draws().numpy() >= min(enough, 5000)
+            good[part] = again.effective_draws().numpy() >= min(enough, 1000)
             if good[part].any():
                 yield again.of(good[part])
         yield from self._tempered(rows, index[~good], orders)
@@ -140,7 +140,7 @@ class Clouds:
         islands = 32 if self.effort.units < 16 else 8
         size = 512 if self.effort.units == 1 else 128
         size = max(self.effort.draws // (8 * islands), 64) if self.effort.draws else size
-        for rounds in (6, 24):
+        for rounds in (6, 12, 24):
             size = max(min(size, self.most // islands), 16)
             failed = []
             for part in _split(index, _BLOCK // (islands * size)):
@@ -155,7 +155,7 @@ class Clouds:
                 failed += list(part[~good])
                 if good.any():
                     yield cloud.of(good)
-            index, size = np.array(failed, dtype=int), 4 * size
+            index, islands, size = np.array(failed, dtype=int), 32, 4 * size
         if len(index):
             facts = rows.ruled_out(self.weights.network, [term.fact for term in self.weights.terms], index[0])
             raise Unanswerable(

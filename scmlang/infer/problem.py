@@ -128,7 +128,7 @@ class Problem:
                 effort = request.effort
                 if effort.root_slots > 512 or effort.root_grid > 64:
                     raise Unanswerable(f"the mechanism of `{request.title}` has too many roots to count") from None
-                self._choose(replace(self.effort, root_slots=effort.root_slots, root_grid=effort.root_grid))
+                self._choose(replace(effort, draws=self.effort.draws, per_unit=self.effort.per_unit))
 
     def tally(self, rows: Rows, *, insist: bool = True) -> Tally:
         """With `insist`, a row whose evidence is impossible is an error."""

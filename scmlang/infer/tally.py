@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from scmlang.compile.block import Block
+from scmlang.compile.evaluator import Evaluator
 from scmlang.errors import RangeError, ScmError, listing
 from scmlang.infer import parallel
 from scmlang.infer.columns import Array
@@ -46,6 +47,8 @@ class Effort:
     """How many draws will be handed out for each row."""
     root_slots: int = 8
     root_grid: int = 1
+    flats: bool = False
+    """A search for roots has met a mechanism that ignores its noise."""
 
     @classmethod
     def asked(cls, draws: Any, tolerance: Any, *, per_unit: bool = False) -> Effort:
@@ -117,6 +120,13 @@ class Rows:
 
 def impossible(network: Network, facts: Sequence[Fact], rows: Rows, position: int) -> str:
     return f"the evidence is impossible under this model: {rows.ruled_out(network, facts, position)}"
+
+
+def value_in(network: Network, node: Expr, row: Rows) -> float:
+    """Of an expression with no noise left in it."""
+    network = network.copy()
+    ((_, value),) = network.plan([network.name(node)]).run(Evaluator((1,), CPU, tensors=row.tensors), fill=False)
+    return float(value)
 
 
 def mismatch(network: Network, facts: Sequence[Fact], rows: Rows, position: int, residual: float) -> str:

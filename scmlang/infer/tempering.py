@@ -53,7 +53,10 @@ class _State:
 
 class Tempering:
     def __init__(self, weights: Weights, rows: Rows, islands: int, size: int, rounds: int) -> None:
-        self.weights, self.rows, self.islands, self.size, self.rounds = weights, rows, islands, size, rounds
+        self.weights, self.rows, self.islands, self.size = weights, rows, islands, size
+        self.width = 1 + len(weights.noises) ** -0.5
+        """The draws start this much wider than the prior, so that a far mode is seen while it is still broad."""
+        self.rounds = rounds * min(max(len(weights.noises) // 8, 1), 8)
         self.random = np.random.default_rng(rows.seed_for("tempering", size, weights.terms[0].fact.text))
 
     def _normal(self, *shape: int) -> Tensor:
@@ -63,8 +66,12 @@ class Tempering:
         return torch.from_numpy(self.random.random(shape))
 
     def _weighed(self, points: Tensor, position: Tensor, highest_order: Tensor) -> tuple[Tensor, Tensor]:
-        weighed = self.weights.weigh(points.permute(2, 0, 1).contiguous(), self.rows[position.numpy()], gaps=True)
-        return weighed.log_weight.clamp(min=-1e300), weighed.gap + (weighed.order - highest_order).clamp(min=0)
+        wide = (points * self.width).permute(2, 0, 1).contiguous()
+        weighed = self.weights.weigh(wide, self.rows[position.numpy()], gaps=True)
+        narrowing = points.square().sum(2) * (1 - self.width**2) / 2 + len(wide) * math.log(self.width)
+        return weighed.log_weight.clamp(min=-1e300) + narrowing, weighed.gap + (weighed.order - highest_order).clamp(
+            min=0
+        )
 
     def run(self, highest_order: Tensor) -> Islands:
         count, draws, axes = len(self.rows), self.islands * self.size, len(self.weights.noises)
@@ -88,7 +95,7 @@ class Tempering:
             state = state[~done & (state.stalls[:, 0] < _STALLS) & (state.log_z.amax(1) > -math.inf)]
             if not len(state.position):
                 break
-        return Islands(result.points.permute(2, 0, 1), result.log_z)
+        return Islands(self.width * result.points.permute(2, 0, 1), result.log_z)
 
     def _advance(self, state: _State) -> Tensor:
         """Take the longest safe step toward the posterior, and give each draw's log weight for it."""

@@ -18,7 +18,7 @@ from scmlang.families.rank import Rank
 from scmlang.infer import parallel
 from scmlang.infer.inversion.solver import Solver
 from scmlang.infer.network import components
-from scmlang.infer.tally import CPU, Rows, impossible, mismatch
+from scmlang.infer.tally import CPU, Rows, impossible, mismatch, value_in
 from scmlang.ir import algebra
 from scmlang.ir.nodes import Noise, Ref
 
@@ -126,9 +126,7 @@ class Weights:
         hopeless = [term for term, own in zip(self.terms, allowed, strict=True) if not own.any()]
         for term in hopeless:
             if term.residual and not self.network.free(term.residual):
-                network = self.network.copy()
-                ((_, residual),) = network.plan([network.name(term.residual)]).run(self.block(points, row), fill=False)
-                return mismatch(self.network, [term.fact], row, 0, float(residual))
+                return mismatch(self.network, [term.fact], row, 0, value_in(self.network, term.residual, row))
         failing = hopeless[:1] or [term for term, own in zip(self.terms, allowed, strict=True) if not own.all()]
         facts = list({id(term.fact): term.fact for term in self.terms}.values())
         as_stated = self.network.unsolved()

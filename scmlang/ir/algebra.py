@@ -56,8 +56,10 @@ def when(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
 
 
 def pick(selector: Expr, branches: Sequence[Expr]) -> Expr:
-    values = {scalar_value(branch) for branch in branches}
-    return branches[0] if len(values) == 1 and None not in values else simplify(build.select(selector, branches))
+    values = [scalar_value(branch) for branch in branches]
+    if selector.type.kind == "bool" and values in ([0, 1], [1, 0]):
+        return selector if values[1] else negated(selector)
+    return branches[0] if len(set(values)) == 1 and None not in values else simplify(build.select(selector, branches))
 
 
 def both(first: Expr, second: Expr) -> Expr:

@@ -16,7 +16,7 @@ from scmlang.infer.discrete import elimination
 from scmlang.infer.discrete.elimination import Eliminated, Factor, Order, Scope
 from scmlang.infer.discrete.factors import Factors, Grid, NotFinite, Recipe
 from scmlang.infer.network import Fact, Network
-from scmlang.infer.tally import INVERSION, Effort, Rows, Tally, Target, impossible, in_blocks
+from scmlang.infer.tally import INVERSION, Effort, Rows, Tally, Target, impossible, in_blocks, mismatch, value_in
 from scmlang.ir import algebra
 from scmlang.ir.linear import linear_terms
 from scmlang.ir.nodes import Call, Const, Expr, Ref, noises
@@ -79,7 +79,7 @@ class Elimination:
                     return Recipe((name,), lambda rows: Grid(Factor((name,), table)))
         if noises(term):
             raise NotFinite
-        return self.factors.recipe(term, "the query", scratch=False)
+        return self.factors.recipe(self.factors.in_steps(term), "the query", scratch=False)
 
     def _plan(self, scope: Scope) -> _Marginal:
         if scope not in self.marginals:
@@ -126,6 +126,9 @@ class Elimination:
             smaller = Elimination.of(self.network, rest, [], Effort())
             if smaller and _Run(smaller, row).marginal(()).log_z[0] == -np.inf:
                 facts = rest
+        subject, value, *_ = facts[0]
+        if len(facts) == 1 and value and not value.type.discrete and not self.network.free(subject):
+            return mismatch(self.network, facts, row, 0, value_in(self.network, algebra.minus(value, subject), row))
         return impossible(self.network, facts, row, 0)
 
     def unknowns(self) -> list[Ref]:

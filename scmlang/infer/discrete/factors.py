@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -23,6 +24,8 @@ from scmlang.ir import algebra, build
 from scmlang.ir.fold import scalar_value
 from scmlang.ir.nodes import (
     Apply,
+    Call,
+    Cast,
     Const,
     Dist,
     Draw,
@@ -32,6 +35,7 @@ from scmlang.ir.nodes import (
     Noise,
     Ref,
     Select,
+    Sum,
     Supplied,
     noises,
     outcomes,
@@ -43,6 +47,8 @@ from scmlang.ir.signatures import ROUNDING
 from scmlang.ir.types import REAL, counting
 
 _AXES = 28
+_LONG = 8
+_MOST_TOTALS = 500
 
 
 class NotFinite(Exception):
@@ -104,12 +110,33 @@ class Factors:
                 variable, body=self.hoisted(variable.body, variable.title)
             )
         assert variable.body
+        if (body := self.in_steps(variable.body)) is not variable.body:
+            variable = self.network.variables[name] = replace(variable, body=body)
         scope = self.scope(variable.reads)
         if variable.noises or (variable.type.levels and len(scope) > 1):
             self.levels[name] = variable.type.levels
-            self.mechanisms[name] = Mechanism(variable.body, variable.ref, variable.title, variable.noises, scope)
+            self.mechanisms[name] = Mechanism(body, variable.ref, variable.title, variable.noises, scope)
             scope = (name,)
         self._scopes[name] = scope
+
+    def in_steps(self, node: Expr) -> Expr:
+        """A long sum or test of finite values, by running totals, each of which is a small table."""
+        if isinstance(node, Lookup | Const | Ref) or (isinstance(node, Draw) and isinstance(node.dist.args[0], Lookup)):
+            return node
+        if isinstance(node, Call) and node.function in ("and", "or") and len(node.args) > _LONG and not noises(node):
+            return functools.reduce(
+                lambda done, test: self.network.name(build.call(node.function, done, test)), node.args
+            )
+        if isinstance(node, Sum) and len(node.args) > _LONG and node.type.discrete and not noises(node):
+            ends = [weight * (arg.type.levels - 1) for arg, weight in zip(node.args, node.weights, strict=True)]
+            if all(arg.type.levels for arg in node.args) and sum(map(abs, ends)) < _MOST_TOTALS:
+                total, reach = algebra.node(0), 0.0
+                for arg, weight, end in zip(node.args, node.weights, ends, strict=True):
+                    reach += abs(end)
+                    step = algebra.total([total, arg, max(-end, 0)], [1.0, weight, 1.0])
+                    total = self.network.name(Cast(counting(int(reach) + 1), (step,)))
+                return algebra.plus(total, sum(min(end, 0) for end in ends))
+        return node if isinstance(node, Select) else build.with_args(node, [self.in_steps(arg) for arg in node.args])
 
     def hoisted(self, node: Expr, title: str, within: Callable[[Expr], Expr] = lambda node: node) -> Expr:
         """The expression, reading each of its draws as an unknown of its own."""
@@ -138,6 +165,7 @@ class Factors:
         own = fact.variable.noises if fact.variable else noises(body)
         if own and not _is_one_draw(body):
             body, own = self.hoisted(body, title), ()
+        body = self.in_steps(body)
         if not own and not value.type.discrete:
             gap = algebra.call("abs", algebra.minus(body, value))
             body, value = algebra.call("<=", gap, algebra.slack(value, tolerance, tolerance)), algebra.TRUE

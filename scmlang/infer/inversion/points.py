@@ -36,16 +36,20 @@ class Inverse:
     sides: tuple[Side, ...] = ()
     gap: Expr = algebra.ZERO
     """How far the value is from any that could occur."""
+    others: tuple[tuple[Expr, Goal], ...] = ()
+    """What stands in the pivot's place where it has no say, and what that would have to be."""
 
     def around(self, rebuild: Callable[[Expr], Expr]) -> Inverse:
         return replace(self, rest=self.rest and rebuild(self.rest))
 
-    def unless(self, condition: Expr, value: Expr) -> Inverse:
+    def unless(self, condition: Expr, value: Expr, goal: Goal) -> Inverse:
         """Where the condition holds, the pivot has no say and the expression is `value`."""
         if algebra.is_false(condition):
             return self
         rest = when(condition, value, self.rest) if self.rest else value
-        return replace(self, solved=both(negated(condition), self.solved), rest=rest)
+        return replace(
+            self, solved=both(negated(condition), self.solved), rest=rest, others=(*self.others, (value, goal))
+        )
 
 
 class Goal(NamedTuple):
@@ -55,8 +59,8 @@ class Goal(NamedTuple):
     guard: Expr
 
 
-def unsolved(node: Expr) -> Inverse:
-    return Inverse(algebra.ZERO, algebra.ZERO, FALSE, node)
+def unsolved(node: Expr, goal: Goal) -> Inverse:
+    return Inverse(algebra.ZERO, algebra.ZERO, FALSE, node, others=((node, goal),))
 
 
 class Inverter:
@@ -65,10 +69,12 @@ class Inverter:
     ) -> None:
         """`search` takes over where no rule applies."""
         self.pivot, self.network, self.coin, self.search = pivot, pivot.network, coin, search
+        self.strain = 0
+        """How many of its steps squeeze the range of values, or can stretch it without bound."""
 
     def invert(self, node: Expr, goal: Goal) -> Inverse:
         if not self.pivot.moves(node):
-            return unsolved(node)
+            return unsolved(node, goal)
         goal = goal._replace(value=self.network.define(goal.value, goal.guard))
         try:
             return self._by_rule(self.pivot.opened(node), goal)
@@ -90,7 +96,7 @@ class Inverter:
             case Sum():
                 term, weight, rest = self.pivot.linear(node)
                 if term is None:
-                    return unsolved(rest)
+                    return unsolved(rest, goal)
                 inner = self._then(goal, over(minus(goal.value, rest), weight), -math.log(abs(weight)))
                 return self.invert(term, inner).around(lambda own: plus(times(own, weight), rest))
             case Product():
@@ -129,7 +135,7 @@ class Inverter:
         if not masses:
             return inverse
         side = Side(call("==", node, value), both(goal.guard, on_atom))
-        return replace(inverse, sides=(*inverse.sides, side)).unless(on_atom, value)
+        return replace(inverse, sides=(*inverse.sides, side)).unless(on_atom, value, goal)
 
     def _product(self, node: Product, goal: Goal) -> Inverse:
         term, factor, divides = self.pivot.scaled(node)
@@ -140,12 +146,12 @@ class Inverter:
         log_size = call("log", call("abs", safe))
         if not divides:
             inverse = self.invert(term, self._then(inner, over(goal.value, safe), times(-1, log_size)))
-            return inverse.around(lambda own: times(factor, own)).unless(vanishes, algebra.ZERO)
+            return inverse.around(lambda own: times(factor, own)).unless(vanishes, algebra.ZERO, goal)
         reachable = call("!=", goal.value, 0)
         value = when(reachable, goal.value, 1)
         log_slope = plus(log_size, times(-2, call("log", call("abs", value))), algebra.log_of(reachable))
         inverse = self.invert(term, self._then(inner, over(safe, value), log_slope))
-        return inverse.around(lambda own: over(factor, own)).unless(vanishes, algebra.ZERO)
+        return inverse.around(lambda own: over(factor, own)).unless(vanishes, algebra.ZERO, goal)
 
     def _select(self, node: Select, goal: Goal) -> Inverse:
         selector = self.network.define(node.selector, goal.guard)
@@ -161,16 +167,19 @@ class Inverter:
             some_rest and algebra.pick(selector, [part.rest or algebra.ZERO for part in parts]),
             tuple(side for part in parts for side in part.sides),
             algebra.pick(selector, [part.gap for part in parts]),
+            tuple(other for part in parts for other in part.others),
         )
 
     def _call(self, node: Call, goal: Goal) -> Inverse:
         function, first = node.function, node.args[0]
+        self.strain += 1 + (function in ("tanh", "sigmoid"))
         if rule := INCREASING.get(function):
             # A saturated value stands for the last number before it.
             inside = rule.inside(goal.value)
             reachable = call("==", call("clip", goal.value, rule.low, rule.high), goal.value)
             inner = self._then(goal, rule.inverse(inside), plus(rule.log_slope(inside), algebra.log_of(reachable)))
-            return self.invert(first, inner).around(lambda own: call(function, own))
+            inverse = self.invert(first, inner).around(lambda own: call(function, own))
+            return replace(inverse, gap=when(reachable, inverse.gap, call("abs", minus(goal.value, inside))))
         if function in ("min", "max", "clip"):
             return self._extreme(*self.pivot.extreme(function, node.args), goal)
         if function == "abs":
@@ -207,7 +216,7 @@ class Inverter:
             lambda own: call(function, own, other)
         )
         side = Side(call("<=" if function == "max" else ">=", moved, other), both(goal.guard, censored))
-        return replace(inverse, sides=(*inverse.sides, side)).unless(censored, other)
+        return replace(inverse, sides=(*inverse.sides, side)).unless(censored, other, goal)
 
 
 def near(first: Expr, second: Expr, relative: float, absolute: float) -> Expr:

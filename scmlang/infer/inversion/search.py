@@ -100,6 +100,8 @@ class RootSearch:
         values = torch.cat([self._residual(part[:, :, None], grid) for part in table.split(size, dim=1)])
         top, bottom = values.nan_to_num(-math.inf).amax(1), values.nan_to_num(math.inf).amin(1)
         flat = (top - bottom).abs() <= 1e-12 * (table[0].abs() + top.abs())
+        if flat.any() and not self.effort.flats:
+            raise SearchTooCoarse(replace(self.effort, flats=True), self.title)
         unit, score, log_weight = self._roots(table, values.masked_fill(flat[:, None], math.nan))
         counts = torch.bincount(unit, minlength=len(values))[:, None]
         if counts.max() > slots:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import deque
@@ -21,12 +22,13 @@ from scmlang.infer.tally import Effort
 from scmlang.ir import algebra, build
 from scmlang.ir.algebra import FALSE, TRUE, both, call, is_false, measure, minus, negated, plus, times, when
 from scmlang.ir.fold import scalar_value
-from scmlang.ir.nodes import Apply, Call, Draw, Expr, Noise, Select, noises
+from scmlang.ir.nodes import Apply, Call, Const, Draw, Expr, Noise, Ref, Select, Supplied, noises
 from scmlang.ir.program import Variable
 from scmlang.ir.types import REAL
 
 _CANDIDATES = 12
 _MOST_STEPS = 400
+_STEERING = 16
 
 
 class Term(NamedTuple):
@@ -35,6 +37,14 @@ class Term(NamedTuple):
     gap: Expr = algebra.ZERO
     """Where the weight is 0, how far the unit is from having one."""
     residual: Expr | None = None
+
+
+class _Attempt(NamedTuple):
+    pivot: Pivot
+    guard: Expr
+    inverse: Inverse
+    choices: list[tuple[Expr, Expr, Expr]]
+    strain: int
 
 
 class Solver:
@@ -114,6 +124,7 @@ class Solver:
             pivot, guard, inverse = self._inverted(node, value, guard, pivots)
             solved = network.define(both(guard, inverse.solved))
             self._events.extend((self._fact, side.event, TRUE, side.guard) for side in inverse.sides)
+            self._steer(inverse, guard)
             successor = self._successor(pivot.noise)
             rest = inverse.rest and pivot.replaced(inverse.rest, successor)
             if not is_false(solved):
@@ -127,22 +138,57 @@ class Solver:
             self._flat_is_final = False
         raise Unanswerable(f"the mechanism of `{network.title}` has too many cases to be undone")
 
+    def _steer(self, inverse: Inverse, guard: Expr) -> None:
+        """Where other noise picks between a density and point masses, send the units to the side that fits.
+
+        A mass that fits outweighs the density however rare it is, so it must not be left to chance.
+        """
+        network = self.network
+        unknown = [node for value, goal in inverse.others for node in (value, goal.value)]
+        if (
+            not unknown
+            or network.free(*unknown)
+            or all(map(self.coins.get, network.members(network.free(inverse.solved))))
+        ):
+            return
+        # A value that would break a rule of the model must not be worked out where it is not taken.
+        if not all(isinstance(node, Const | Ref | Supplied) for node in unknown):
+            return
+        fits = call("or", *(near(goal.value, value, *SAME_POINT) for value, goal in inverse.others))
+        fits = network.define(fits)
+        # The other evidence may yet rule the mass out, so one side of the coin stays with the density.
+        dense = network.define(when(fits, call("==", self.coin(_STEERING), 0), TRUE))
+        self._weigh(when(dense, math.log(_STEERING), math.log(_STEERING / (_STEERING - 1))), both(guard, fits))
+        self._events.append((self._fact, inverse.solved, dense, guard))
+
     def _inverted(self, node: Expr, value: Expr, guard: Expr, pivots: list[Pivot]) -> tuple[Pivot, Expr, Inverse]:
         """By the plainest means that works for any pivot."""
-        attempts = [(pivot, lifted, False) for lifted in (False, True) for pivot in pivots]
-        for pivot, lifted, numeric in [*attempts, *((pivot, True, True) for pivot in pivots)]:
-            if pivot.moves(guard) and not lifted:
-                continue
-            with suppress(NotSymbolic, RecursionError):
-                own = self.coin(2) if pivot.moves(guard) else guard
-                lifter = Lifter(pivot, self.coin, own)
-                smooth = lifter.lift(node, own) if lifted else node
-                search = (lambda node, goal, pivot=pivot: self._searched(pivot, node, goal)) if numeric else None
-                inverse = Inverter(pivot, self.coin, search).invert(smooth, Goal(value, algebra.ZERO, own))
-                for choice in [(guard, own, TRUE)] * (own is not guard) + lifter.choices:
+        own = noises(self.network.opened(node))
+        for lifted, numeric in ((False, False), (True, False), (True, True)):
+            found: list[_Attempt] = []
+            for pivot in pivots:
+                with suppress(NotSymbolic, RecursionError):
+                    found.append(self._attempt(node, value, guard, pivot, lifted, numeric))
+                    # A mechanism's own noise leaves its parents alone, which keeps the facts apart.
+                    if numeric or not found[-1].strain or pivot.noise in own:
+                        break
+            if found:
+                best = min(found, key=lambda each: each.strain)
+                for choice in best.choices:
                     self._stand_in(*choice)
-                return pivot, own, inverse
+                return best.pivot, best.guard, best.inverse
         return pivots[0], guard, self._searched(pivots[0], node, Goal(value, algebra.ZERO, guard))
+
+    def _attempt(self, node: Expr, value: Expr, guard: Expr, pivot: Pivot, lifted: bool, numeric: bool) -> _Attempt:
+        if pivot.moves(guard) and not lifted:
+            raise NotSymbolic
+        own = self.coin(2) if pivot.moves(guard) else guard
+        lifter = Lifter(pivot, self.coin, own)
+        inverter = Inverter(pivot, self.coin, functools.partial(self._searched, pivot) if numeric else None)
+        inverse = inverter.invert(lifter.lift(node, own) if lifted else node, Goal(value, algebra.ZERO, own))
+        return _Attempt(
+            pivot, own, inverse, [(guard, own, TRUE)] * (own is not guard) + lifter.choices, inverter.strain
+        )
 
     def _searched(self, pivot: Pivot, node: Expr, goal: Goal) -> Inverse:
         search = RootSearch(pivot, node, self.effort)
@@ -153,6 +199,8 @@ class Solver:
         args = (goal.value, self.coin(self.effort.root_slots), goal.guard, *search.inputs)
         found = self.network.name(Apply(REAL.shaped((3,)), args, search))
         score, log_weight, steep = (build.call("index", found, build.number(at)) for at in range(3))
+        if not self.effort.flats:
+            return Inverse(score, plus(log_weight, goal.log_slope))
         return Inverse(score, plus(log_weight, goal.log_slope), call(">", steep, 0), node)
 
     def _check(self, node: Expr, value: Expr, guard: Expr) -> None:
