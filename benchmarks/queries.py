@@ -21,7 +21,8 @@ from sampling import ROWS, real, unpacked
 
 import scmlang
 
-QUERIES = 20
+QUERIES = 40
+"""More than scmlang keeps compiled, so that each is read and planned anew."""
 CONFOUNDED = """
 latent u ~ Normal(0, 1)
 x ~ Bernoulli(logit=1.5 * u)
@@ -68,6 +69,12 @@ def exact_rows(path: str) -> Iterator[Row]:
     yield Row(row.work, row.ours / QUERIES, {name: time / QUERIES for name, time in row.peers.items()})
 
     target, seen = cases[0]
+    again = {"pgmpy": lambda: [pgmpy.query([target], seen, show_progress=False) for _ in range(QUERIES)]}
+    row = compare(
+        f"One query asked again, on {Path(path).stem}", lambda: [ours.query(texts[0]) for _ in range(QUERIES)], again
+    )
+    yield Row(row.work, row.ours / QUERIES, {name: time / QUERIES for name, time in row.peers.items()})
+
     evidence = data[list(seen)]
     engine = pyagrum.LazyPropagation(agrum)
     engine.addTarget(target)

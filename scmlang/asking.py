@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -18,8 +19,9 @@ from scmlang.infer.questions import Answer, Questions, gathered
 from scmlang.infer.scene import Problems, Scene
 from scmlang.infer.tally import Effort, Tally
 from scmlang.infer.units import Units
-from scmlang.ir.program import Query, Variables
+from scmlang.ir.program import Variables
 from scmlang.ir.types import columns
+from scmlang.syntax.fragments import Fragments
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,12 +45,26 @@ def read(
     return table, replace(table.units, supplied=per_row)
 
 
+class Compiled:
+    """A model's latest questions, ready to run again with other rows or another seed."""
+
+    def __init__(self, fragments: Fragments, variables: Variables) -> None:
+        self.fragments, self.variables = fragments, variables
+        self.questions = functools.lru_cache(maxsize=16)(self._questions)
+
+    def _questions(self, text: str, evidence: tuple[str, ...], effort: Effort) -> Questions:
+        return Questions(self.variables, [self.fragments.query(text)], evidence, effort)
+
+
 def answer(
-    variables: Variables, query: Query, table: DataInMemory | None, units: Units, effort: Effort, seed: int
+    compiled: Compiled, text: str, table: DataInMemory | None, units: Units, effort: Effort, seed: int
 ) -> Answer:
     if not units.count:
         raise ScmError("the data has no rows")
-    questions = Questions(variables, [query], table.evidence if table else [], replace(effort, units=units.count), seed)
+    questions = compiled.questions(
+        text, tuple(table.evidence if table else ()), replace(effort, units=units.count)
+    ).begin(seed)
+    query = questions.rows[0][0]
     size = max(2**19 // len(query.rows), 64)
     parts = [questions.add(units[start : start + size]) for start in range(0, units.count, size)]
     result = gathered(query, questions.answers())
@@ -100,7 +116,7 @@ def _tensors(draws: Draws, slots: Mapping[str, Tensor], count: int | None) -> di
     for variable in draws.shown:
         values = torch.stack([slots[name] for name in columns(variable.name, variable.type)], dim=1)
         values = values.long() if variable.type.labels else values.double()
-        found[variable.name] = values.reshape(-1, *[count] * (count is not None), *variable.type.shape)  # type: ignore[list-item]
+        found[variable.name] = values.reshape(-1, *([count] if count else []), *variable.type.shape)
     return found
 
 

@@ -20,6 +20,7 @@ from scmlang.files import PathLike
 from scmlang.formats.cells import Array, BadCell, Cells, checked
 from scmlang.formats.columns import SKIPPED, Schema, listed
 from scmlang.formats.reader import Piece, read_table
+from scmlang.infer import parallel
 from scmlang.infer.units import Units
 from scmlang.ir.program import Variables
 from scmlang.ir.types import Type, columns
@@ -33,16 +34,29 @@ class Batch(NamedTuple):
     """Every column of these rows, as it was typed."""
 
 
-def _units(decoders: Mapping[str, Callable[[], Array]], count: int, first: int, label: Callable[[int], str]) -> Units:
-    values = {}
-    for name, decode in decoders.items():
+def _units(
+    decoders: Mapping[str, Callable[[], Array]],
+    types: Mapping[str, Type],
+    count: int,
+    first: int,
+    label: Callable[[int], str],
+) -> Units:
+    def column(name: str) -> tuple[Array, bool]:
         try:
-            values[name] = decode()
+            values, type_ = decoders[name](), types[name]
+            with np.errstate(all="ignore"):
+                whole = math.isfinite(values.sum())
+            if not whole or type_.kind != "real":
+                checked(values, type_)
         except BadCell as error:
             raise ScmError(f"{label(first + error.position)}, column `{name}`: {error}") from None
-    with np.errstate(all="ignore"):
-        gaps = tuple(name for name, column in values.items() if math.isnan(column.sum()) and np.isnan(column).any())
-    return Units(count, values, first, label, gaps=gaps)
+        return values, not whole and bool(np.isnan(values).any())
+
+    found = dict(
+        zip(decoders, parallel.in_order(column, decoders) if count > 2**15 else map(column, decoders), strict=True)
+    )
+    gaps = tuple(name for name, (_, lacks) in found.items() if lacks)
+    return Units(count, {name: values for name, (values, _) in found.items()}, first, label, gaps=gaps)
 
 
 class DataFile:
@@ -74,7 +88,7 @@ class DataFile:
             own = {name: cells[place[name]] for name in self.evidence}
             reader.look_over(column for name, column in own.items() if types[name].kind != "label")
             decoders = {name: functools.partial(reader.decode, column, types[name]) for name, column in own.items()}
-            yield Batch(_units(decoders, len(lines), first, label), cells)
+            yield Batch(_units(decoders, types, len(lines), first, label), cells)
             first += len(lines)
 
 
@@ -103,12 +117,12 @@ class DataInMemory:
         self.evidence = [name for name in self.schema.types if name in series and self.schema.is_evidence(name)]
         reader, types = Cells(), self.schema.types
         decoders = {
-            name: functools.partial(checked, codes[name], types[name])
+            name: functools.partial(codes.__getitem__, name)
             if name in codes
             else functools.partial(_decoded, series[name], types[name], reader)
             for name in self.evidence
         }
-        self.units = _units(decoders, len(data), 0, lambda row: f"row {data.index[row]}")
+        self.units = _units(decoders, types, len(data), 0, lambda row: f"row {data.index[row]}")
 
 
 def _from_mapping(data: Mapping[str, Any], variables: Variables) -> tuple[pd.DataFrame, dict[str, Array]]:
@@ -133,7 +147,7 @@ def _from_mapping(data: Mapping[str, Any], variables: Variables) -> tuple[pd.Dat
 def _decoded(series: pd.Series, type_: Type, reader: Cells) -> Array:
     if type_.kind != "label" and series.dtype.kind in "fiub":
         plain = isinstance(series.dtype, np.dtype)
-        return checked(series.to_numpy(np.float64) if plain else series.to_numpy(np.float64, na_value=np.nan), type_)
+        return series.to_numpy(np.float64) if plain else series.to_numpy(np.float64, na_value=np.nan)
     try:
         column = pa.array(series)
     except pa.ArrowException:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from scmlang import arguments, asking
 from scmlang.arguments import Action
 from scmlang.compile.modules import Named, ParametricCPD, starting_parameters
-from scmlang.compile.tensors import common_rows, run_on_tensors
+from scmlang.compile.tensors import common_rows, is_per_row, run_on_tensors
 from scmlang.errors import ScmError, Source
 from scmlang.families.elementwise import lazy
 from scmlang.files import PathLike
@@ -29,7 +29,7 @@ from scmlang.ir import build
 from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Const
 from scmlang.ir.printer import show_name
-from scmlang.ir.program import Program, Variable, Variables
+from scmlang.ir.program import Program, Variable
 from scmlang.ir.worlds import Worlds
 from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
 from scmlang.syntax.checker import read_program
@@ -164,9 +164,9 @@ class ProbabilisticModel(nn.Module):
         """
         if not isinstance(query, str):
             raise ScmError(f'a query is text such as "P(y | do(x = 1))", not {type(query).__name__}')
-        asked, effort = self._fragments.query(query), Effort.asked(n, tolerance, per_unit=per_unit)
+        effort = Effort.asked(n, tolerance, per_unit=per_unit)
         table, units = asking.read(data, self._variables, given, self._supplied)
-        return asking.answer(self._with_values(), asked, table, units, effort, answer_seed(seed))
+        return asking.answer(self._compiled(), query, table, units, effort, answer_seed(seed))
 
     def counterfactual(
         self,
@@ -183,11 +183,11 @@ class ProbabilisticModel(nn.Module):
         A value that the evidence leaves open is a draw from its posterior: `attrs["uncertain"]` lists
         such columns, and `draws` gives several rows for each.
         """
-        actions = do if isinstance(do, list | tuple) else [do]
+        actions = list(do) if isinstance(do, Sequence) and not isinstance(do, str) else [do]
         action, tensors = arguments.intervention(actions, self._fragments, len(self.program.applied))
         action = with_values_in(action, tensors)
         table, units, effort, count = self._evidence(data, given, draws, tolerance, tensors)
-        drawer = Draws.of_world(self._with_values(), action, table.evidence, (), effort, answer_seed(seed))
+        drawer = Draws.of_world(self._compiled().variables, action, table.evidence, (), effort, answer_seed(seed))
         return asking.drawn(drawer, table, units, count, pass_through=True)
 
     def abduct(
@@ -201,7 +201,7 @@ class ProbabilisticModel(nn.Module):
     ) -> Any:
         """Each row's noise, as standard normal scores. What the evidence leaves open is drawn."""
         table, units, effort, count = self._evidence(data, given, draws, tolerance)
-        drawer = Draws.of_noise(self._with_values(), table.evidence, effort, answer_seed(seed))
+        drawer = Draws.of_noise(self._compiled().variables, table.evidence, effort, answer_seed(seed))
         return asking.drawn(drawer, table, units, count, pass_through=False)
 
     def log_prob(
@@ -216,7 +216,7 @@ class ProbabilisticModel(nn.Module):
         """Each row's log likelihood, with whatever it lacks integrated out."""
         table, units, effort, _ = self._evidence(data, given, None, tolerance)
         effort = replace(effort, draws=Effort.asked(n, tolerance).draws)
-        return asking.log_likelihood(self._with_values(), table, units, effort, answer_seed(seed))
+        return asking.log_likelihood(self._compiled().variables, table, units, effort, answer_seed(seed))
 
     def _evidence(
         self, data: Any, given: Given, draws: int | None, tolerance: float, tensors: Mapping[str, Tensor] | None = None
@@ -227,8 +227,19 @@ class ProbabilisticModel(nn.Module):
         count = None if draws is None else row_count(draws, 1, "the number of draws")
         return table, units, replace(Effort.asked(None, tolerance), units=max(units.count, 1), picks=count or 1), count
 
-    def _with_values(self) -> Variables:
-        return with_values(self._variables, self._tensors())
+    @lazy
+    def _latest(self) -> dict[bytes, asking.Compiled]:
+        return {}
+
+    def _compiled(self) -> asking.Compiled:
+        """For the parameters' current values."""
+        shared = {key: tensor for key, tensor in self._tensors().items() if not is_per_row(key)}
+        key = b"".join(tensor.detach().double().cpu().numpy().tobytes() for tensor in shared.values())
+        if (compiled := self._latest.get(key)) is None:
+            self._latest.clear()
+            variables = with_values(self._variables, shared) if shared else self._variables
+            compiled = self._latest[key] = asking.Compiled(self._fragments, variables)
+        return compiled
 
     def save(self, path: PathLike) -> None:
         """Write a `.scm` file, with the parameters' current values and any intervention in force."""

@@ -68,7 +68,7 @@ def query(
     effort = Effort.asked(draws, tolerance, per_unit=bool(output and data))
     source = tables.open_data(data, variables, given, columns)
     effort = replace(effort, units=source.rows_at_least if source else 1)
-    questions = Questions(variables, asked, source.evidence if source else [], effort, answer_seed(seed))
+    questions = Questions(variables, asked, source.evidence if source else [], effort).begin(answer_seed(seed))
     count = 0
     with ExitStack() as stack:
         writer = (

@@ -129,7 +129,7 @@ class Run:
         answers, notes = [], []
         for query in self.program.queries.values():
             try:
-                questions = Questions(self.variables, [query], [], self.effort, self.seed)
+                questions = Questions(self.variables, [query], [], self.effort).begin(self.seed)
                 questions.add(Units())
                 answers += questions.answers()
             except ScmError as error:

@@ -115,9 +115,8 @@ class Arithmetic(Block):
     def _Sum(self, node: Sum) -> Tensor:
         shape = node.type.shape
         total = self.number(node.args[0], shape)
-        if node.weights[0] != 1:
+        if own := node.weights[0] != 1:
             total = total * node.weights[0]
-        own = False
         for term, weight in zip(node.args[1:], node.weights[1:], strict=True):
             value = self.number(term, shape)
             in_place = own and value.shape == total.shape

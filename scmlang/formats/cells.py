@@ -64,12 +64,10 @@ class Cells:
         if type_.kind == "label" or pa.types.is_dictionary(column.type) or (type_.levels and _is_text(column)):
             return self._by_distinct(column, type_)
         if _is_text(column):
-            values = self._numbers(column)
-        elif pa.types.is_temporal(column.type) or pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+            return self._numbers(column)
+        if pa.types.is_temporal(column.type) or pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
             raise BadCell(0, f"expected numbers, but the column holds {column.type}")
-        else:
-            values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        return checked(values, type_)
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
     def _by_distinct(self, column: pa.Array, type_: Type) -> Array:
         if pa.types.is_null(column.type):
@@ -83,7 +81,7 @@ class Cells:
                 read = _label_reader(type_)
                 values[used] = [read(at, cell) for at, cell in enumerate(cells.to_pylist())]
             else:
-                values[used] = checked(self._numbers(cells), type_) if _is_text(cells) else self.decode(cells, type_)
+                values[used] = self._numbers(cells) if _is_text(cells) else self.decode(cells, type_)
         except BadCell as error:
             raise BadCell(int(np.argmax(codes == used[error.position])), str(error)) from None
         return values[codes]
@@ -132,8 +130,6 @@ class Cells:
 
 def checked(values: Array, type_: Type) -> Array:
     with np.errstate(all="ignore"):
-        if not type_.discrete and type_.kind != "positive" and math.isfinite(values.sum()):
-            return values
         bad = np.isinf(values) | (values < 0 if type_.kind == "positive" or type_.levels else False)
         if type_.discrete:
             bad |= (values > np.floor(values)) | (values >= (type_.levels or np.inf))

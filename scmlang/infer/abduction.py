@@ -25,7 +25,7 @@ from scmlang.infer.means import Means
 from scmlang.infer.network import Fact, Network, Observation
 from scmlang.infer.tally import CPU, INVERSION, Effort, Rows, Tally, Target, in_blocks
 from scmlang.infer.weights import NEGLIGIBLE, Weights
-from scmlang.ir.nodes import Noise, Supplied, reads
+from scmlang.ir.nodes import Expr, Noise, Ref, Supplied, reads
 from scmlang.ir.program import Variable, depth_first
 from scmlang.ir.types import REAL
 
@@ -71,13 +71,15 @@ class Abduction:
         self.clouds = Clouds(self.weights, effort)
         means, network.title = Means(network), "the query"
         values = [each.value if each.spread else means.of(each.value, self.weights.bits) for each in targets]
-        self.outputs = [network.name(value, scratch=isinstance(value, Noise)) for value in values]
+        self.outputs = [
+            network.name(value, scratch=isinstance(value, Noise) or self._is_checked(value)) for value in values
+        ]
         self.plan = network.plan(self.outputs)
         self.fresh = [noise for noise in self.plan.noises if noise not in self.weights.axis_of]
         self.is_exact = self.clouds.enumerated and not (self.fresh or any(exact))
         self.method = INVERSION if self.is_exact else POSTERIOR if facts or any(exact) else ANCESTRAL
         self.draws, self.groups = (self.clouds.draws, 1) if self.is_exact else draws_for(effort)
-        self.slice = max(min(2**16, _SLICE_NUMBERS // (self.plan.width + len(self.plan.tensors) * any(exact))), 1)
+        self.slice = max(min(2**16 << self.is_exact, _SLICE_NUMBERS // (self.plan.width + len(self.plan.tensors) * any(exact))), 1)
 
     @classmethod
     def best(
@@ -106,6 +108,11 @@ class Abduction:
                     return other
         return plain
 
+    def _is_checked(self, value: Expr) -> bool:
+        return isinstance(value, Ref) and (
+            value.name in self.network.pinned or not self.network.variables[value.name].scratch
+        )
+
     def _take_exact_draws(self) -> None:
         network, (discrete, gaussian) = self.network, self.exact_parts
         for noise in gaussian.noises if gaussian else ():
@@ -126,8 +133,8 @@ class Abduction:
         batch, (discrete, gaussian) = tuple(points.shape[1:]), self.exact_parts
         seeded = replace(rows, seed=rows.seed_for("forward", part, batch))
         tensors = rows.across()
-        for engine in filter(None, (discrete, gaussian)):
-            tensors.update((_key(name), draws) for name, draws in engine.draw(seeded, batch[1]).items())
+        for drawn in (discrete and discrete.draw(seeded, batch[1]), gaussian and gaussian.draw(seeded, batch[1])):
+            tensors.update((_key(name), draws) for name, draws in (drawn or {}).items())
         streams = NoiseStreams(seeded.seed, 0, batch, CPU)
 
         def rank(noise: Noise) -> Rank:
@@ -148,7 +155,7 @@ class Abduction:
         return in_blocks(rows, max(self.slice // max(self.draws, self.clouds.draws), 1), self._tally)
 
     def _tally(self, rows: Rows) -> Tally:
-        parts = [(cloud.index, self._tally_cloud(rows[cloud.index], cloud)) for cloud in self.clouds.of(rows)]
+        parts = [(cloud.rows, self._tally_cloud(rows[cloud.rows], cloud)) for cloud in self.clouds.of(rows)]
         return Tally.merged(len(rows), parts)
 
     def _tally_cloud(self, rows: Rows, cloud: Cloud) -> Tally:
@@ -195,12 +202,12 @@ class Abduction:
         def work(own: Rows) -> Tally:
             parts = []
             for cloud in self.clouds.of(own):
-                served = own if len(cloud.index) == len(own) else own[cloud.index]
+                served = own if len(cloud.rows) == len(own) else own[cloud.rows]
                 nothing = np.empty((len(served), 0))
                 method = self.method if cloud.groups == 1 else cloud.method
                 tally = Tally(cloud.log_z.numpy(), cloud.order.numpy(), nothing, nothing, (method,))
                 self._explain(tally, served, cloud)
-                parts.append((cloud.index, tally))
+                parts.append((cloud.rows, tally))
                 if not tally.reasons:
                     for position, value in enumerate(
                         self._values(served, _picked(cloud, count, served), 0, None, wild)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from scmlang.compile.noise import NoiseStreams
 from scmlang.errors import Unanswerable
+from scmlang.families.rank import UniformRank
+from scmlang.families.tails import BELOW_ONE
 from scmlang.infer import parallel
 from scmlang.infer.columns import Array
 from scmlang.infer.tally import CPU, INVERSION, Effort, Rows
@@ -28,8 +30,8 @@ _NUMBERS = 2**25
 
 
 class Cloud(NamedTuple):
-    index: Array
-    """The rows that it serves."""
+    rows: Array
+    """The positions of the rows that it serves."""
     points: Tensor
     share: Tensor
     """Each draw's share of its row's weight."""
@@ -46,7 +48,7 @@ class Cloud(NamedTuple):
         if rows.all():
             return self
         at = torch.from_numpy(rows)
-        return Cloud(self.index[rows], self.points[:, at], self.share[at], self.log_z[at], self.order[at], *self[-2:])
+        return Cloud(self.rows[rows], self.points[:, at], self.share[at], self.log_z[at], self.order[at], *self[-2:])
 
 
 def draws_for(effort: Effort, least: int = 2) -> tuple[int, int]:
@@ -71,6 +73,10 @@ class Clouds:
 
     def of(self, rows: Rows) -> Iterator[Cloud]:
         index = np.arange(len(rows))
+        if not (self.weights.terms or self.weights.noises):
+            zeros = torch.zeros(len(rows), dtype=torch.float64)
+            yield Cloud(index, zeros.new_empty((0, len(rows), 1)), (zeros + 1)[:, None], zeros, zeros, 1, INVERSION)
+            return
         if self.enumerated:
             yield self._cloud(rows, index, self._every_case(len(rows)), 1, INVERSION)
             return
@@ -104,11 +110,19 @@ class Clouds:
         points = torch.empty((len(noises), size), dtype=torch.float64)
         seed = rows[index].seed_for(WEIGHTING, draws)
 
+        strata = _strata(draws // self.groups, len(noises))
+
         def fill(start: int) -> None:
             part = points[:, start : start + _BLOCK // 2]
             streams = NoiseStreams(seed, start, (part.shape[1],), CPU)
             for axis, noise in enumerate(noises):
-                part[axis] = streams(noise).score
+                rank = streams(noise)
+                if axis < len(strata) and isinstance(rank, UniformRank):
+                    stratum = (torch.arange(start, start + part.shape[1]) >> sum(strata[:axis])) & (
+                        2 ** strata[axis] - 1
+                    )
+                    rank = UniformRank(rank.uniform.add_(stratum).mul_(0.5 ** strata[axis]).clamp_(max=BELOW_ONE))
+                part[axis] = rank.score
 
         list(parallel.in_order(fill, range(0, size, _BLOCK // 2)))
         return self._cloud(rows, index, points.reshape(-1, len(index), draws), self.groups, WEIGHTING)
@@ -162,6 +176,15 @@ class Clouds:
                 f"{rows.where(index[0])}no answer can be trusted: independent runs of the sampler disagree "
                 f"on the evidence {facts}. Try more draws, or less precise evidence"
             )
+
+
+def _strata(draws: int, axes: int) -> list[int]:
+    """How many times to halve each of the first axes, so that every group of draws covers them evenly.
+
+    Each cell keeps several draws, as a group's mean must stay near normal for its error to be honest.
+    """
+    halvings = min((draws & -draws).bit_length() - 1, draws.bit_length() - 4, 9, 4 * axes)
+    return [len(range(axis, halvings, min(axes, 3))) for axis in range(min(axes, 3, halvings))]
 
 
 def _split(index: Array, size: int) -> Iterator[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -51,15 +52,21 @@ def estimate_of(tally: Tally, position: int, variance: bool) -> Estimate:
 
 class Expectations:
     def __init__(
-        self, scene: Scene, conditions: Sequence[Condition], targets: Sequence[Target], effort: Effort, seed: int
+        self, scene: Scene, conditions: Sequence[Condition], targets: Sequence[Target], effort: Effort
     ) -> None:
-        self.scene, self.conditions, self.targets, self.effort, self.seed = scene, conditions, targets, effort, seed
+        self.scene, self.conditions, self.targets, self.effort = scene, conditions, targets, effort
+        self.seed = 0
         self.pools: list[Tally] = []
         self._plain = Problems(scene, conditions, targets, effort)
         self._weighed = Problems(scene, conditions, targets, effort, weigh=True)
         self._rows_alone = {weigh: Problems(scene, [], [], effort, weigh=weigh) for weigh in (False, True)}
         self._has_rows = False
         self._tied: tuple[Network, list[Fact]] | None = None
+
+    def begin(self, seed: int) -> Expectations:
+        fresh = copy.copy(self)
+        fresh.seed, fresh.pools = seed, []
+        return fresh
 
     def add(self, units: Units) -> Tally:
         """Each unit's tally. Its likelihood is that of the conditions, given its row."""

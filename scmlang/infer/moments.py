@@ -67,8 +67,10 @@ def partial(values: Iterable[Tensor], weight: Tensor, part: Slice, *, tails: boo
         squares.append((offset * grouped).mul_(offset).sum(2))
         if tails:
             centre = (means[-1] * total).sum(1, keepdim=True) / total.sum(1, keepdim=True).clamp(min=1e-300)
-            errors = offset.add_((means[-1] - centre)[..., None]).mul_(grouped).abs_().flatten()
-            largest.append(errors.topk(min(TAIL_POINTS, len(errors))).values)
+            distances = offset.add_((means[-1] - centre)[..., None]).abs_()
+            distances = distances.masked_fill_(unused, 0) if has_unused else distances
+            top, places = distances.flatten().topk(min(TAIL_POINTS, distances.numel()))
+            largest.append(torch.stack([top, grouped.take(places)]))
 
     def stacked(parts: list[Tensor]) -> Tensor:
         return torch.stack(parts).transpose(0, 1) if parts else total.new_zeros((rows, 0, part.groups))

@@ -79,13 +79,16 @@ def _dealt(deviations: Array, weight: Array) -> Array:
 
 def tail_index(largest: Array, draws: float) -> float:
     """The order from which moments are infinite: Hill's estimate, raised by its own standard error."""
-    count = int(min(max(draws / 100, 20), len(largest)))
-    if count < 20 or largest[0] <= largest[1] or not largest[count - 1] > 0:
+    distances, weights = largest
+    untied = np.argmax(np.append(distances[1:] >= distances[:-1], True))
+    count = int(min(max(draws / 100, 20), untied + 1))
+    if count < 20 or not distances[count - 1] > 0:
         return np.inf
-    logs = np.log(largest[:count])
 
     def hill(top: int) -> float:
-        return (1 + top**-0.5) / float(np.mean(logs[: top - 1] - logs[top - 1]))
+        share = weights[: top - 1] / weights[: top - 1].sum()
+        return float((1 + np.sqrt(share @ share)) / (share @ np.log(distances[: top - 1] / distances[top - 1])))
 
     # A rare but bounded outcome stands far above the other draws, and yet its own draws lie close together.
-    return max(hill(count), hill(max(count // 5, 10)) / 1.8)
+    with np.errstate(all="ignore"):
+        return max(hill(count), hill(max(count // 5, 10)) / 1.8)

@@ -50,7 +50,7 @@ class PosteriorSummary:
                 asked = [Target(value, spread=not (action or label)) for value in values]
                 self.lines.append((column, label, [targets.setdefault(each, len(targets)) for each in asked]))
         self.targets = list(targets)
-        self.expectations = Expectations(scene, conditions, self.targets, effort, seed)
+        self.expectations = Expectations(scene, conditions, self.targets, effort).begin(seed)
 
     def add(self, units: Units) -> None:
         # A tally holds each row's figures for each target.

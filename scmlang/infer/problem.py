@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -128,7 +129,10 @@ class Problem:
                 effort = request.effort
                 if effort.root_slots > 512 or effort.root_grid > 64:
                     raise Unanswerable(f"the mechanism of `{request.title}` has too many roots to count") from None
-                self._choose(replace(effort, draws=self.effort.draws, per_unit=self.effort.per_unit))
+                # On a copy, as other threads may be using this one.
+                finer = copy.copy(self)
+                finer._choose(replace(effort, draws=self.effort.draws, per_unit=self.effort.per_unit))
+                vars(self).update(vars(finer))
 
     def tally(self, rows: Rows, *, insist: bool = True) -> Tally:
         """With `insist`, a row whose evidence is impossible is an error."""

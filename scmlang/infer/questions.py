@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -68,18 +69,23 @@ def _title(name: str, at: Sequence[tuple[str, float | str]]) -> str:
     return f"{_CURVE.sub('', name)} [{place}]" if at else name
 
 
-class Questions:
-    """Give it the units, in one piece or many, and then take its answers."""
+class _Source(NamedTuple):
+    part: int
+    position: int
+    variance: bool
 
-    def __init__(
-        self, variables: Variables, queries: Sequence[Query], evidence: Sequence[str], effort: Effort, seed: int
-    ) -> None:
+
+class Questions:
+    """`begin`, give it the units, in one piece or many, and then take its answers."""
+
+    def __init__(self, variables: Variables, queries: Sequence[Query], evidence: Sequence[str], effort: Effort) -> None:
         self.rows = [(query, row) for query in queries for row in query.rows]
         self.evidence = tuple(evidence)
         scene = Scene(variables, evidence)
         worlds = scene.worlds
-        asked: dict[tuple[Condition, ...], dict[Target, None]] = {}
-        self.sources: dict[str, tuple[tuple[Condition, ...], Target]] = {}
+        asked: dict[tuple[Condition, ...], tuple[int, dict[Target, int]]] = {}
+        stated: dict[object, tuple[Condition, ...]] = {}
+        self.sources: dict[str, _Source] = {}
 
         def placed(node: Expr) -> Expr:
             if not isinstance(node, Expectation):
@@ -89,26 +95,28 @@ class Questions:
                     else worlds.expression(node, worlds.actual)
                 )
             world = worlds.within(worlds.actual, node.settings)
-            conditions = scene.conditions(node.args[1:], world)
+            key = (world, *map(id, node.args[1:]))
+            conditions = stated[key] = stated.get(key) or scene.conditions(node.args[1:], world)
             target = Target(worlds.expression(node.args[0], world), node.variance)
-            asked.setdefault(conditions, {})[target] = None
+            part, own = asked.setdefault(conditions, (len(asked), {}))
             name = f"\x00expectation {len(self.sources)}"
-            self.sources[name] = conditions, target
+            self.sources[name] = _Source(part, own.setdefault(target, len(own)), node.variance)
             return Ref(REAL, (), name)
 
         self.formulas = [tabulate(placed(row.value)) for _, row in self.rows]
         scene.close(bool(evidence) or any(asked) or sum(each.type.size for each in worlds.joint.values()) <= 2000)
-        self.position = {conditions: {target: at for at, target in enumerate(own)} for conditions, own in asked.items()}
-        self.parts = {
-            conditions: Expectations(
-                scene,
-                conditions,
-                [each._replace(value=scene.components(each.value)[0]) for each in own],
-                effort,
-                seed + (at << 130),
+        self.parts = [
+            Expectations(
+                scene, conditions, [each._replace(value=scene.components(each.value)[0]) for each in own], effort
             )
-            for at, (conditions, own) in enumerate(asked.items())
-        }
+            for conditions, (_, own) in asked.items()
+        ]
+
+    def begin(self, seed: int) -> Questions:
+        """A copy that shares the compiled problems, and has been given no units yet."""
+        fresh = copy.copy(self)
+        fresh.parts = [part.begin(seed + (at << 130)) for at, part in enumerate(self.parts)]
+        return fresh
 
     @property
     def columns(self) -> list[str]:
@@ -117,11 +125,11 @@ class Questions:
 
     def add(self, units: Units) -> Iterator[tuple[Array, Array]]:
         """Gives each unit's own answer and error, for each row of each query."""
-        tallies = {conditions: part.add(units) for conditions, part in self.parts.items()}
+        tallies = [part.add(units) for part in self.parts]
 
         def estimate(name: str) -> Estimate:
-            conditions, target = self.sources[name]
-            return estimate_of(tallies[conditions], self.position[conditions][target], target.spread)
+            part, position, variance = self.sources[name]
+            return estimate_of(tallies[part], position, variance)
 
         return (
             _combined(formula, {name: estimate(name) for name in reads(formula)}, units.count)
@@ -130,15 +138,14 @@ class Questions:
 
     def answers(self) -> list[Answer]:
         """One for each row of each query."""
-        results = {conditions: part.result() for conditions, part in self.parts.items()}
+        results = [part.result() for part in self.parts]
         answers = []
         for (query, row), formula in zip(self.rows, self.formulas, strict=True):
-            estimates, coupled = {}, {}
+            estimates, coupled = {}, dict[str, bool]()
             for name in reads(formula):
-                conditions, target = self.sources[name]
-                position = self.position[conditions][target]
-                estimates[name] = results[conditions][position][target.spread]
-                coupled |= self.parts[conditions].coupled([position])
+                part, position, variance = self.sources[name]
+                estimates[name] = results[part][position][variance]
+                coupled |= self.parts[part].coupled([position])
             answers.append(self._answer(query, row, formula, estimates, coupled))
         return answers
 
@@ -205,11 +212,18 @@ def gathered(query: Query, rows: Sequence[Answer]) -> Answer:
         return rows[0]
     import pandas as pd
 
-    index = pd.MultiIndex.from_tuples([tuple(row.at.values()) for row in rows], names=list(rows[0].at))
-    index = index if index.nlevels > 1 else index.get_level_values(0)
-    value, stderr = (
-        pd.Series([getattr(row, name) for row in rows], index, name=query.name) for name in ("value", "stderr")
+    names, places = list(rows[0].at), [tuple(row.at.values()) for row in rows]
+    index = (
+        pd.MultiIndex.from_tuples(places, names=names)
+        if len(names) > 1
+        else pd.Index(
+            [each for (each,) in places],
+            float if all(isinstance(each, float) for (each,) in places) else object,
+            name=names[0],
+        )
     )
+    figures = np.array([(row.value, row.stderr) for row in rows]).T
+    value, stderr = (pd.Series(each, index, name=query.name, copy=False) for each in figures)
     engines = list(dict.fromkeys(name for row in rows for name in row.engine.split(", ") if name))
     notes = tuple(dict.fromkeys(note for row in rows for note in row.notes))
     return Answer(

@@ -135,10 +135,9 @@ class Problems:
     def get(self, lacking: frozenset[str] = frozenset(), optional: frozenset[str] = frozenset()) -> Problem | None:
         if (lacking, optional) in self._known:
             return self._known[lacking, optional]
+        network, facts = self.scene.network(self.conditions, lacking, optional)
         try:
-            problem = Problem(
-                *self.scene.network(self.conditions, lacking, optional), self.targets, self.effort, **self.options
-            )
+            problem = Problem(network, facts, self.targets, self.effort, **self.options)
         except NeedsWholeRows:
             problem = None
         if len(self._known) < _KEPT_PROBLEMS:

@@ -156,7 +156,7 @@ class Tally:
     mean_dev: Array | None = None
     var_dev: Array | None = None
     largest: Array | None = None
-    """For each target, the largest single draws' contributions to its error."""
+    """For each target, how far its farthest draws lie from their mean, and their weights."""
     resolution: Array | None = None
     """One over the effective number of draws."""
     searched: Array | None = None
@@ -174,8 +174,9 @@ class Tally:
         for name in ("log_z", "order", "mean", "var", "z_dev", "mean_dev", "var_dev", "resolution", "searched"):
             own = [(index, values) for index, tally in parts if (values := getattr(tally, name)) is not None]
             if own:
-                joined = np.zeros((rows, *max(values.shape[1:] for _, values in own)), own[0][1].dtype)
-                for index, values in own:
+                shape = max(values.shape[1:] for _, values in own)
+                joined = np.zeros((rows, *shape), own[0][1].dtype)
+                for index, values in own if all(shape) else ():
                     joined[(index, *map(slice, values.shape[1:]))] = values
                 setattr(whole, name, joined)
         whole.largest = largest_of(each.largest for each in tallies)
@@ -185,7 +186,10 @@ class Tally:
 
 def largest_of(parts: Iterable[Array | None]) -> Array | None:
     present = [part for part in parts if part is not None]
-    return -np.sort(-np.concatenate(present, axis=1))[:, :TAIL_POINTS] if present else None
+    if not present:
+        return None
+    joined = np.concatenate(present, axis=2)
+    return np.take_along_axis(joined, np.argsort(-joined[:, :1])[..., :TAIL_POINTS], axis=2)
 
 
 def added(first: Array | None, second: Array | None) -> Array | None:

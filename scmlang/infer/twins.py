@@ -39,7 +39,7 @@ def tie_twins(network: Network, facts: Sequence[Fact]) -> list[Fact]:
 
 def couplings(network: Network, facts: Sequence[Fact], targets: Sequence[Target]) -> dict[str, bool]:
     """The discrete variables whose noise an answer reads in two worlds, and whether that is Gumbel noise."""
-    variables, found = network.variables, {}
+    variables, found = network.variables, dict[str, bool]()
     terms = [term for each in targets for term in ([each.value] if each.spread else linear_terms(each.value)) if term]
     for together in [terms] if facts and len(terms) > 8 else ([term] for term in terms):
         roots = [*together, *(fact.subject for fact in facts)]
@@ -92,7 +92,7 @@ class _Twins:
             return None if first.type.shape or second.type.shape else [(first, second)]
         if type(first) is not type(second) or len(first.args) != len(second.args):
             return None
-        if any(getattr(first, field) != getattr(second, field) for field in first.__match_args__[2:]):
+        if any(getattr(first, each.name) != getattr(second, each.name) for each in dataclasses.fields(first)[3:]):
             return None
         pairs: Pairs = []
         for one, other in zip(first.args, second.args, strict=True):

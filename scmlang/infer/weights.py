@@ -76,7 +76,7 @@ class Weights:
         )
 
     def block(
-        self, points: Tensor, rows: Rows, on_stretch: Callable[[Tensor], None] = lambda log_ratio: None
+        self, points: Tensor, rows: Rows, on_stretch: Callable[[Tensor], object] = lambda log_ratio: None
     ) -> Evaluator:
         def rank(noise: Noise) -> Rank:
             score, point = self.score(noise, points), points[self.axis_of[noise]]
@@ -99,7 +99,7 @@ class Weights:
     def _weigh(self, rows: Rows, gaps: bool, points: Tensor) -> Weighed:
         total = points.new_zeros(points.shape[1:])
         gap = torch.zeros_like(total) if gaps else total
-        block = self.block(points, rows, lambda log_ratio: total.add_(log_ratio))  # type: ignore[arg-type, return-value]
+        block = self.block(points, rows, total.add_)
         values = (as_number(value) for _, value in (self._with_gaps if gaps else self.plan).run(block, fill=False))
         for _ in self.terms:
             term = next(values).nan_to_num(-math.inf, 1e4, -math.inf)

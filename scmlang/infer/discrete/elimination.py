@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -123,7 +124,7 @@ def _product(bucket: list[tuple[list[int], Array]], scales: list[Array]) -> tupl
     if len(tables) <= _SAFE_PRODUCT:
         return axes, math.prod(tables[1:], start=tables[0])
     # Many small factors would underflow.
-    logs = sum(map(np.log, tables))
+    logs = functools.reduce(np.add, map(np.log, tables))
     top = np.nan_to_num(logs.reshape(-1, logs.shape[-1]).max(0), neginf=0)
     scales.append(top)
     return axes, np.exp(logs - top)
@@ -134,6 +135,7 @@ def draw(cliques: Sequence[Factor], shape: tuple[int, int], random: np.random.Ge
     values: dict[str, Array] = {}
     for (name, *given), table in reversed(cliques):
         row = np.arange(shape[0])[:, None] % table.shape[-1]
-        sums = np.cumsum(table, axis=0)[(slice(None), *(values[each] for each in given), row)]
+        index: Any = (slice(None), *(values[each] for each in given), row)
+        sums = np.cumsum(table, axis=0)[index]
         values[name] = (sums[:-1] <= random.random(shape) * sums[-1]).sum(0)
     return values

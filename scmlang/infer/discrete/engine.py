@@ -74,9 +74,11 @@ class Elimination:
         levels = self.factors.levels
         if isinstance(term, Call) and term.function == "==":
             match term.args:
-                case (Ref(name=name), Const(values=(label,))) if self.factors.scope([name]) == (name,):
+                case (Ref(name=name), Const(values=(label,))) if self.factors.scope([name]) == (
+                    name,
+                ) and label in range(levels[name]):
                     table = (np.arange(levels[name]) == label)[:, None]
-                    return Recipe((name,), lambda rows: Grid(Factor((name,), table)))
+                    return Recipe((name,), lambda rows: Grid(Factor((name,), table)), label=int(label))
         if noises(term):
             raise NotFinite
         return self.factors.recipe(self.factors.in_steps(term), "the query", scratch=False)
@@ -100,6 +102,9 @@ class Elimination:
         for at, terms in enumerate(self.terms):
             for weight, recipe in terms:
                 grid, chances = recipe.make(rows), run.marginal(recipe.scope).table
+                if recipe.label is not None and not self.targets[at].spread:
+                    mean[:, at] += weight * chances[recipe.label]
+                    continue
                 run.raise_if_reached(grid, chances)
                 axes = tuple(range(len(recipe.scope)))
                 values = grid.factor.table

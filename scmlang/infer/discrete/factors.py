@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -77,6 +77,8 @@ class Recipe(NamedTuple):
     scope: Scope
     make: Callable[[Rows], Grid]
     logs: bool = False
+    label: int | None = None
+    """The table is 1 at this value of its one unknown, and 0 elsewhere."""
 
 
 class Factors:
@@ -105,12 +107,10 @@ class Factors:
         assert variable.body
         if variable.has_arrays:
             raise NotFinite
-        if variable.noises and not (variable.type.levels and _is_one_draw(variable.body, variable.type.levels)):
-            variable = self.network.variables[name] = replace(
-                variable, body=self.hoisted(variable.body, variable.title)
-            )
-        assert variable.body
-        if (body := self.in_steps(variable.body)) is not variable.body:
+        body = variable.body
+        if variable.noises and not (variable.type.levels and _is_one_draw(body, variable.type.levels)):
+            body = self.hoisted(body, variable.title)
+        if (body := self.in_steps(body)) is not variable.body:
             variable = self.network.variables[name] = replace(variable, body=body)
         scope = self.scope(variable.reads)
         if variable.noises or (variable.type.levels and len(scope) > 1):
@@ -183,10 +183,10 @@ class Factors:
             groups.setdefault(key, []).append(mechanism)
         found = []
         for group in groups.values():
-            key = tuple(map(id, group))
-            if key not in self._recipes:
-                self._recipes[key] = (len(group) == 1 and self._from_table(group[0])) or self._from_formula(group)
-            found.append(self._recipes[key])
+            members = tuple(map(id, group))
+            if members not in self._recipes:
+                self._recipes[members] = (len(group) == 1 and self._from_table(group[0])) or self._from_formula(group)
+            found.append(self._recipes[members])
         return found
 
     def _from_table(self, mechanism: Mechanism) -> Recipe | None:
@@ -210,13 +210,12 @@ class Factors:
         table = table.transpose(*(axis for axis in range(table.ndim) if axis not in known), *known)
 
         def make(rows: Rows) -> Grid:
-            if not any(type(value) is Supplied for value in known.values()):
-                return Grid(Factor(tuple(scope), table[..., *(int(each.value) for each in known.values()), None]))  # type: ignore[union-attr]
-            codes = (
+            codes: list[Any] = [
                 int(each.value) if isinstance(each, Const) else rows.tensors[each.key].long().numpy()
                 for each in known.values()
-            )
-            return Grid(Factor(tuple(scope), np.ascontiguousarray(table[..., *codes])))
+            ]
+            own = table[(..., *codes)]
+            return Grid(Factor(tuple(scope), np.ascontiguousarray(own) if own.ndim > len(scope) else own[..., None]))
 
         return Recipe(tuple(scope), make)
 

@@ -60,7 +60,7 @@ class Narrower:
                 if term is None:
                     return self.narrow(rest, bounds._replace(sharp=False))
                 ends = [over(minus(end, rest), weight) for end in ((low, high) if weight > 0 else (high, low))]
-                return self.narrow(term, Bounds(*ends, bounds.guard, bounds.sharp and node.type.discrete))
+                return self.narrow(term, Bounds(ends[0], ends[1], bounds.guard, bounds.sharp and node.type.discrete))
             case Product():
                 return self._product(node, bounds)
             case Select() if not self.pivot.moves(node.selector):
