@@ -51,6 +51,7 @@ class Compiled:
     def __init__(self, fragments: Fragments, variables: Variables) -> None:
         self.fragments, self.variables = fragments, variables
         self.questions = functools.lru_cache(maxsize=16)(self._questions)
+        self.draws = functools.lru_cache(maxsize=4)(functools.partial(Draws.of_world, variables))
 
     def _questions(self, text: str, evidence: tuple[str, ...], effort: Effort) -> Questions:
         return Questions(self.variables, [self.fragments.query(text)], evidence, effort)

@@ -187,7 +187,7 @@ class ProbabilisticModel(nn.Module):
         action, tensors = arguments.intervention(actions, self._fragments, len(self.program.applied))
         action = with_values_in(action, tensors)
         table, units, effort, count = self._evidence(data, given, draws, tolerance, tensors)
-        drawer = Draws.of_world(self._compiled().variables, action, table.evidence, (), effort, answer_seed(seed))
+        drawer = self._compiled().draws(action, tuple(table.evidence), (), effort).begin(answer_seed(seed))
         return asking.drawn(drawer, table, units, count, pass_through=True)
 
     def abduct(
@@ -201,7 +201,7 @@ class ProbabilisticModel(nn.Module):
     ) -> Any:
         """Each row's noise, as standard normal scores. What the evidence leaves open is drawn."""
         table, units, effort, count = self._evidence(data, given, draws, tolerance)
-        drawer = Draws.of_noise(self._compiled().variables, table.evidence, effort, answer_seed(seed))
+        drawer = Draws.of_noise(self._compiled().variables, table.evidence, effort).begin(answer_seed(seed))
         return asking.drawn(drawer, table, units, count, pass_through=False)
 
     def log_prob(

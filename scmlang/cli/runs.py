@@ -79,7 +79,7 @@ class Run:
         summary.add(Units())
         result = self._summarised(summary, (self.rows or _ROWS) if output else None, seeded=bool(output))
         if output and result.rows:
-            draws = Draws.of_world(self.variables, self.action, [], self.facts, effort, self.seed)
+            draws = Draws.of_world(self.variables, self.action, [], self.facts, effort).begin(self.seed)
             size = min(max(_CELLS // len(draws.columns), 1), 2**15)
             with (
                 _writing(output, [each.name for each in draws.columns]) as writer,
@@ -101,7 +101,9 @@ class Run:
         with ExitStack() as stack:
             if output:
                 unmeasured = None if count else set(source.known.values())
-                draws = Draws.of_world(self.variables, self.action, source.evidence, (), effort, self.seed, unmeasured)
+                draws = Draws.of_world(self.variables, self.action, source.evidence, (), effort, unmeasured).begin(
+                    self.seed
+                )
                 names, types = [each.name for each in draws.columns], [each.type for each in draws.columns]
                 numbering = [draw_column([*names, *source.headers])] if count else []
                 write = stack.enter_context(tables.beside_data(output, source, names + numbering, [*types, INT]))
@@ -149,7 +151,8 @@ class Run:
         else:
             effort, count = replace(self.effort, draws=None, units=units.count), max(_EXAMPLES // units.count, 1)
             frames = [
-                Draws.of_world(self.variables, action, self.evidence, self.facts, effort, self.seed)
+                Draws.of_world(self.variables, action, self.evidence, self.facts, effort)
+                .begin(self.seed)
                 .run(units, count)
                 .frame()
                 for action in dict.fromkeys([(), self.action])

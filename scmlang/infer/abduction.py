@@ -79,7 +79,9 @@ class Abduction:
         self.is_exact = self.clouds.enumerated and not (self.fresh or any(exact))
         self.method = INVERSION if self.is_exact else POSTERIOR if facts or any(exact) else ANCESTRAL
         self.draws, self.groups = (self.clouds.draws, 1) if self.is_exact else draws_for(effort)
-        self.slice = max(min(2**16 << self.is_exact, _SLICE_NUMBERS // (self.plan.width + len(self.plan.tensors) * any(exact))), 1)
+        self.slice = max(
+            min(2**16 << self.is_exact, _SLICE_NUMBERS // (self.plan.width + len(self.plan.tensors) * any(exact))), 1
+        )
 
     @classmethod
     def best(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -26,7 +27,7 @@ class Uncertain(ScmError):
 
 class Draws:
     def __init__(
-        self, scene: Scene, facts: Sequence[Expr], shown: Sequence[tuple[Variable, Expr]], effort: Effort, seed: int
+        self, scene: Scene, facts: Sequence[Expr], shown: Sequence[tuple[Variable, Expr]], effort: Effort
     ) -> None:
         conditions = scene.conditions(facts, scene.worlds.actual)
         scene.close()
@@ -37,7 +38,7 @@ class Draws:
             for name in columns(variable.name, variable.type)
         ]
         targets = [Target(part, spread=True) for _, value in shown for part in scene.components(value)]
-        self.problems, self.seed = Problems(scene, conditions, targets, effort, drawn=True), seed
+        self.problems, self.seed = Problems(scene, conditions, targets, effort, drawn=True), 0
         self.uncertain: dict[str, None] = {}
         """The columns that the evidence may leave open, in the rows so far."""
         self.engines: dict[str, None] = {}
@@ -50,7 +51,6 @@ class Draws:
         evidence: Sequence[str],
         facts: Sequence[Expr],
         effort: Effort,
-        seed: int,
         unmeasured: Collection[str] | None = None,
     ) -> Draws:
         """Of the latent and exogenous variables, only those with a column in `unmeasured` are shown, if it is given."""
@@ -62,10 +62,10 @@ class Draws:
             if variable.visible
             and (unmeasured is None or variable.role == "endogenous" or columns(name, variable.type)[0] in unmeasured)
         ]
-        return cls(scene, facts, shown, effort, seed)
+        return cls(scene, facts, shown, effort)
 
     @classmethod
-    def of_noise(cls, variables: Variables, evidence: Sequence[str], effort: Effort, seed: int) -> Draws:
+    def of_noise(cls, variables: Variables, evidence: Sequence[str], effort: Effort) -> Draws:
         scene = Scene(variables, evidence)
         for name, variable in variables.items():
             if variable.visible:
@@ -80,7 +80,13 @@ class Draws:
         ]
         if not shown:
             raise ScmError("this model has no noise")
-        return cls(scene, [], shown, effort, seed)
+        return cls(scene, [], shown, effort)
+
+    def begin(self, seed: int) -> Draws:
+        """A copy that shares the compiled problems, and has seen no rows yet."""
+        fresh = copy.copy(self)
+        fresh.seed, fresh.uncertain, fresh.engines = seed, {}, {}
+        return fresh
 
     def run(self, units: Units, count: int, *, part: int = 0) -> FrameBuffer:
         """`count` consecutive rows for each unit. Each `part` gives other draws."""

@@ -61,6 +61,7 @@ class Expectations:
         self._weighed = Problems(scene, conditions, targets, effort, weigh=True)
         self._rows_alone = {weigh: Problems(scene, [], [], effort, weigh=weigh) for weigh in (False, True)}
         self._has_rows = False
+        self._gaps: frozenset[str] = frozenset()
         self._tied: tuple[Network, list[Fact]] | None = None
 
     def begin(self, seed: int) -> Expectations:
@@ -71,6 +72,7 @@ class Expectations:
     def add(self, units: Units) -> Tally:
         """Each unit's tally. Its likelihood is that of the conditions, given its row."""
         self._has_rows = bool(units.columns or units.supplied)
+        self._gaps |= set(units.gaps)
         if not self.conditions or not self._has_rows:
             tally = self._tally(self._plain, units, insist=True)
             own = pooling.equally_weighted(tally) if self._has_rows and self.effort.units > 16 else tally
@@ -110,10 +112,12 @@ class Expectations:
             raise EvidenceError(
                 f"no row of the data can meet the conditions {listing(text for _, text in self.conditions)}"
             )
+        resolution = 0.0 if tally.resolution is None else float(tally.resolution[0])
+        network = self.scene.network(self.conditions, lacking=self._gaps)[0] if resolution else None
         results = []
         for at, target in enumerate(self.targets):
             mean, variance = estimate_of(tally, at, False), estimate_of(tally, at, True)
-            if tally.resolution is not None and (resolution := float(tally.resolution[0])):
+            if network and network.free(target.value):
                 if tally.largest is not None and not _is_bounded(target.value):
                     index = pooling.tail_index(tally.largest[at], 1 / resolution)
                     mean, variance = mean._replace(tail_index=index), variance._replace(tail_index=index / 2)
