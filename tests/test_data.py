@@ -248,3 +248,26 @@ def test_pooled_errors_are_honest():
         errors = [(each.value - (weights @ u).sum() / weights.sum()) / each.stderr for each in answers]
         assert abs(np.mean(errors)) < 0.6
         assert 0.65 < np.std(errors) < 1.4
+
+
+def test_many_patterns_of_gaps_agree_with_one_row_at_a_time():
+    model = scmlang.loads(
+        "g ~ Bernoulli(0.5)\nx[0] ~ Normal(g, 1)\nfor t in 1..5 { x[t] ~ Normal(g - 0.8 * x[t - 1], 1 + g) }"
+    )
+    rows = model.sample(40, seed=0)
+    rows.iloc[:, 1:] = rows.iloc[:, 1:].mask(np.random.default_rng(0).random((40, 6)) < 0.4)
+    query = "E(x[5]{x[1] = 2})"
+    alone = [model.query(query, rows[at : at + 1]).value for at in range(40)]
+    np.testing.assert_allclose(model.query(query, rows, per_unit=True).units[query], alone)
+    np.testing.assert_allclose(model.log_prob(rows), [model.log_prob(rows[at : at + 1]).item() for at in range(40)])
+    drawn = model.counterfactual(rows, do="x[1] = 2", draws=3000)
+    np.testing.assert_allclose(drawn["x[5]"].groupby(level=0).mean(), alone, atol=0.25)
+    assert drawn["x[0]"].groupby(level=0).first()[rows["x[0]"].notna()].equals(rows["x[0]"].dropna())
+
+
+def test_rows_that_are_alike_get_their_own_posterior():
+    model = scmlang.load("models/smoking.scm")
+    rows = model.sample(40_000, seed=0)
+    drawn = model.counterfactual(rows.drop(columns="u"), do="ban")
+    for gene in (0, 1):
+        assert stats.ks_2samp(*(frame["u"][rows["genotype"] == gene] for frame in (rows, drawn))).pvalue > 1e-3

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import scmlang
-from scmlang.cli import check, convert, draw, query, run
+from scmlang.cli import check, convert, display, draw, query, run
 from scmlang.errors import ModelError, RangeError, ScmError
 
 app = typer.Typer(
@@ -61,7 +61,8 @@ def invoke(args: list[str] | None = None) -> int:
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 0
     except ScmError as error:
-        print(error if isinstance(error, ModelError | RangeError) else f"error: {error}", file=sys.stderr)
+        message = str(error) if isinstance(error, ModelError | RangeError) else f"error: {error}"
+        print(*map(display.printable, message.split("\n")), sep="\n", file=sys.stderr)
         return 2
     except MemoryError:
         print("error: there is not enough memory for this", file=sys.stderr)

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from scmlang.infer.means import Means
 from scmlang.infer.network import Fact, Network, Observation
 from scmlang.infer.tally import CPU, INVERSION, Effort, Rows, Tally, Target, in_blocks
 from scmlang.infer.weights import NEGLIGIBLE, Weights
+from scmlang.ir import algebra
 from scmlang.ir.nodes import Expr, Noise, Ref, Supplied, reads
 from scmlang.ir.program import Variable, depth_first
 from scmlang.ir.types import REAL
@@ -35,6 +36,9 @@ Store = Callable[[Rows, int, Tensor], None]
 
 _SLICE_NUMBERS = 2**23
 _FEW_CASES = 256
+_ALIKE = 1024
+"""Rows with the same evidence share one cloud, if there are this many of them on average."""
+_SHARED_PICKS = 2**13
 
 
 class Exact(NamedTuple):
@@ -48,6 +52,10 @@ class NotDrawable(Exception):
     """The discrete engine's draws would not fix the noise."""
 
 
+class NeedsWholeRows(Exception):
+    """Only the discrete and the Gaussian engine take a fact that some rows lack."""
+
+
 class Abduction:
     def __init__(
         self,
@@ -58,6 +66,8 @@ class Abduction:
         exact: Exact = Exact(),  # noqa: B008
         enumerated: Sequence[Variable] = (),
     ) -> None:
+        if any(fact.optional for fact in facts):
+            raise NeedsWholeRows
         self.effort, self.exact_parts = effort, exact
         self.network = network = (exact.discrete.network if exact.discrete else network).copy()
         self._reach = [network.free(target.value) for target in targets] if any(exact) else [0] * len(targets)
@@ -119,6 +129,11 @@ class Abduction:
         network, (discrete, gaussian) = self.network, self.exact_parts
         for noise in gaussian.noises if gaussian else ():
             network.solve(noise, Supplied(REAL, (), _key(noise)))
+        for subject, value, *_ in (fact for fact in gaussian.facts if fact.optional) if gaussian else ():
+            # What was observed comes back as it was, and not as rounding rebuilds it.
+            if isinstance(subject, Ref) and value and (body := network.variables[subject.name].body):
+                cell = network.name(value)
+                network.set_body(subject.name, algebra.when(algebra.call("==", cell, cell), cell, body))
         if discrete:
             unknowns = (
                 Observation(ref.name, Supplied(ref.type, (), _key(ref.name)), "") for ref in discrete.unknowns()
@@ -201,23 +216,44 @@ class Abduction:
     def draw(self, rows: Rows, count: int, store: Store, *, wild: bool = False) -> Tally:
         """Store `count` draws of the targets for each row whose evidence is possible."""
 
+        def forward(own: Rows, points: Tensor) -> None:
+            for position, value in enumerate(self._values(own, points, 0, None, wild)):
+                store(own, position, value)
+
         def work(own: Rows) -> Tally:
             parts = []
             for cloud in self.clouds.of(own):
                 served = own if len(cloud.rows) == len(own) else own[cloud.rows]
-                nothing = np.empty((len(served), 0))
-                method = self.method if cloud.groups == 1 else cloud.method
-                tally = Tally(cloud.log_z.numpy(), cloud.order.numpy(), nothing, nothing, (method,))
-                self._explain(tally, served, cloud)
-                parts.append((cloud.rows, tally))
-                if not tally.reasons:
-                    for position, value in enumerate(
-                        self._values(served, _picked(cloud, count, served), 0, None, wild)
-                    ):
-                        store(served, position, value)
+                parts.append((cloud.rows, self._likelihood(served, cloud)))
+                if not parts[-1][1].reasons:
+                    forward(served, _picked(cloud, count, served))
             return Tally.merged(len(own), parts)
 
+        def work_on_alike(own: Rows) -> Tally:
+            (cloud,) = Clouds(self.weights, replace(self.effort, units=1, draws=None)).of(own[:1])
+            tally = self._likelihood(own, cloud)
+            if not tally.reasons:
+                forward(own, _picked(cloud, len(own) * count, own[:1]).reshape(-1, len(own), count))
+            return replace(
+                tally, log_z=tally.log_z.repeat(len(own)), order=tally.order.repeat(len(own)), **_no_targets(len(own))
+            )
+
+        if not self.clouds.enumerated and (kinds := rows.alike(self.weights.plan.tensors, len(rows) // _ALIKE)):
+            size = max(min(self.slice, _SHARED_PICKS) // count, 1)
+            parts = [kind[start : start + size] for kind in kinds for start in range(0, len(kind), size)]
+            tallies = parallel.in_order(lambda part: work_on_alike(rows[part]), parts)
+            return Tally.merged(len(rows), list(zip(parts, tallies, strict=True)))
         return in_blocks(rows, max(self.slice // max(count, self.clouds.draws), 1), work)
+
+    def _likelihood(self, rows: Rows, cloud: Cloud) -> Tally:
+        method = self.method if cloud.groups == 1 else cloud.method
+        tally = Tally(cloud.log_z.numpy(), cloud.order.numpy(), engines=(method,), **_no_targets(len(cloud.rows)))
+        self._explain(tally, rows, cloud)
+        return tally
+
+
+def _no_targets(rows: int) -> dict[str, Any]:
+    return dict.fromkeys(("mean", "var"), np.empty((rows, 0)))
 
 
 def _picked(cloud: Cloud, count: int, rows: Rows) -> Tensor:

@@ -70,6 +70,8 @@ class Clouds:
         if not self.enumerated:
             self.draws = min(self.draws, 8 * self.most)
             self.draws -= self.draws % self.groups
+            if effort.only_checks:
+                self.draws, self.groups = max(1024 >> effort.units.bit_length(), 8), 2
 
     def of(self, rows: Rows) -> Iterator[Cloud]:
         index = np.arange(len(rows))
@@ -79,6 +81,9 @@ class Clouds:
             return
         if self.enumerated:
             yield self._cloud(rows, index, self._every_case(len(rows)), 1, INVERSION)
+            return
+        if self.effort.only_checks:
+            yield from self._any_that_fit(rows, index)
             return
         cloud = self._weighted(rows, index, self.draws)
         found = cloud.effective_draws().numpy()
@@ -99,6 +104,18 @@ class Clouds:
             if good[part].any():
                 yield again.of(good[part])
         yield from self._tempered(rows, index[~good], orders)
+
+    def _any_that_fit(self, rows: Rows, index: Array) -> Iterator[Cloud]:
+        for draws in (self.draws, 64 * self.draws):
+            missed = [index[:0]]
+            for part in _split(index, _BLOCK // draws):
+                cloud = self._weighted(rows, part, draws)
+                fits = (cloud.log_z > -math.inf).numpy()
+                missed.append(part[~fits])
+                if fits.any():
+                    yield cloud.of(fits)
+            index = np.concatenate(missed)
+        yield from self._tempered(rows, index, np.full(len(rows), np.inf))
 
     def _every_case(self, rows: int) -> Tensor:
         sides = [self.weights.coins[noise] for noise in self.weights.noises]
@@ -164,7 +181,7 @@ class Clouds:
                 agreeing = 1 / cloud.share.reshape(len(part), islands, size).sum(2).square().sum(1)
                 settled = (agreeing >= islands / 3) & (cloud.effective_draws() >= islands * size / 8)
                 unreached = (cloud.log_z == -math.inf).numpy()
-                good = settled.numpy() | (unreached & np.isinf(orders[part]))
+                good = settled.numpy() | self.effort.only_checks | (unreached & np.isinf(orders[part]))
                 orders[part] = np.where(unreached, orders[part], cloud.order.numpy())
                 failed += list(part[~good])
                 if good.any():

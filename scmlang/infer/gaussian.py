@@ -20,7 +20,7 @@ from scmlang.families.tails import normal_log_density, normal_lower
 from scmlang.infer.network import Fact, Network
 from scmlang.infer.tally import CPU, Effort, Rows, Tally, Target, in_blocks, mismatch
 from scmlang.ir import algebra
-from scmlang.ir.nodes import Call, Draw, Expr, Noise, Product, Ref, Select, Sum, Supplied, reads
+from scmlang.ir.nodes import Call, Dist, Draw, Expr, Measure, Noise, Product, Ref, Select, Sum, Supplied, reads
 from scmlang.ir.program import depth_first
 
 NAME = "linear Gaussian"
@@ -57,6 +57,9 @@ class _Forms:
         if isinstance(node, Draw) and node.dist.family == "Normal":
             mean, sd = map(self.of, node.dist.args)
             return max(mean, self._scaled(self.of(node.ranks[0]), [sd]))
+        if isinstance(node, Measure) and isinstance(dist := node.args[0], Dist) and dist.family == "Normal":
+            mean, sd = map(self.of, dist.args)
+            return max(mean, sd) if sd <= _Form.KNOWN and node.function == "expectation" else _Form.OTHER
         forms = [self.of(arg) for arg in node.args]
         top = max(forms, default=_Form.FIXED)
         if top <= _Form.KNOWN or isinstance(node, Sum):
@@ -99,8 +102,9 @@ class Gaussian:
         self.stated = [self.network.name(fact.value) for fact in facts if fact.value]
         self.plan = self.network.plan(self.outputs + self.stated)
         self.noises = self.plan.noises
-        per_row = len(self.outputs) * (len(self.noises) + len(self.plan.steps) if by_row else 1) + self.plan.width
-        self.block = max(1, 2**22 // per_row)
+        self.optional = any(fact.optional for fact in facts)
+        copied = len(self.noises) + len(self.plan.steps) if by_row else len(self.noises) if self.optional else 1
+        self.block = max(1, 2**21 // (len(self.outputs) * copied + self.plan.width))
 
     def _named(self, value: Expr, fact: Fact | None) -> Ref:
         self.network.title = fact.variable.title if fact and fact.variable else "the query"
@@ -108,7 +112,7 @@ class Gaussian:
 
     @classmethod
     def of(cls, network: Network, facts: Sequence[Fact], targets: Sequence[Target], effort: Effort) -> Gaussian | None:
-        if any(fact.value is None or fact.optional or fact.value.type.discrete for fact in facts):
+        if any(fact.value is None or fact.value.type.discrete for fact in facts):
             return None
         values = [*(fact.subject for fact in facts), *(_linear_part(target.value) for target in targets)]
         forms = _Forms(network, values)
@@ -139,6 +143,7 @@ class Gaussian:
         offsets, slopes = self._offsets(rows), self._slopes(rows if self.by_row else rows[:1])
         count, outputs = len(self.facts), len(self.outputs)
         stated = offsets[:, outputs:]
+        slopes = slopes.expand(len(rows), -1, -1) if self.optional else slopes
         basis, position, residuals = (
             torch.zeros_like(slopes[:, :count]),
             torch.zeros_like(stated),
@@ -148,6 +153,8 @@ class Gaussian:
         for at in range(count):
             earlier, rest = basis[:, :at], slopes[:, at]
             residual = stated[:, at] - offsets[:, at]
+            if self.facts[at].optional:
+                rest, residual = rest * ~residual.isnan()[:, None], residual.nan_to_num(0)
             # Twice, as one pass leaves a nearly determined fact far from orthogonal.
             for _ in range(2):
                 along = (earlier @ rest[:, :, None])[:, :, 0]
@@ -190,10 +197,12 @@ class Gaussian:
 
     def draw(self, rows: Rows, count: int) -> dict[Noise, Tensor]:
         """Independent draws of the noise given the evidence: `count` for each row."""
-        basis, position, *_ = self._posterior(rows)
         random = np.random.default_rng(rows.seed_for(NAME, self.facts[0].text))
-        prior = torch.from_numpy(random.standard_normal((len(rows), count, len(self.noises))))
-        scores = prior + _product(position[:, None] - _product(prior, basis.mT), basis)
+        scores = torch.from_numpy(random.standard_normal((len(rows), count, len(self.noises))))
+        for start in range(0, len(rows), self.block):
+            basis, position, *_ = self._posterior(rows[start : start + self.block])
+            prior = scores[start : start + self.block]
+            prior += _product(position[:, None] - _product(prior, basis.mT), basis)
         return dict(zip(self.noises, scores.movedim(2, 0).contiguous(), strict=True))
 
 

@@ -80,7 +80,7 @@ def _dealt(deviations: Array, weight: Array) -> Array:
 def tail_index(largest: Array, draws: float) -> float:
     """The order from which moments are infinite: Hill's estimate, raised by its own standard error."""
     distances, weights = largest
-    untied = np.argmax(np.append(distances[10:] >= distances[:-10], [False] * 9 + [True]))
+    untied = int(np.argmax(np.append(distances[10:] >= distances[:-10], [False] * 9 + [True])))
     count = int(min(max(draws / 100, 20), untied + 1))
     if count < 20 or not distances[count - 1] > 0:
         return np.inf

@@ -24,11 +24,6 @@ from scmlang.ir.nodes import Const, Draw, Expr, Ref
 from scmlang.ir.signatures import LOCATION_FAMILIES
 
 Result = TypeVar("Result")
-_CHECK_DRAWS = 512
-
-
-class NeedsWholeRows(Exception):
-    """Only the discrete engine takes facts that some rows lack, and it does not apply."""
 
 
 class Problem:
@@ -57,21 +52,7 @@ class Problem:
         network, facts, targets = self.network, self.facts, self.targets
         self.others: list[Engine] = []
         whole = None if self.drawn else Elimination.of(network, facts, targets, effort)
-        if whole:
-            self.main: Engine = whole
-        elif any(fact.optional for fact in facts):
-            self.main = self._from_discrete_draws(effort)
-        else:
-            self.main = self._by_parts(network.copy(), effort)
-
-    def _from_discrete_draws(self, effort: Effort) -> Engine:
-        if not (discrete := Elimination.of(self.network, self.facts, [], effort)):
-            raise NeedsWholeRows
-        self.others.append(discrete)
-        try:
-            return Abduction(self.network, [], self.targets, effort, Exact(discrete))
-        except NotDrawable:
-            raise NeedsWholeRows from None
+        self.main: Engine = whole or self._by_parts(network.copy(), effort)
 
     def _by_parts(self, network: Network, effort: Effort) -> Engine:
         facts, known = network.fill_in(self.facts)
@@ -85,7 +66,7 @@ class Problem:
         plain = [fact for fact in plain if self.weigh or not _is_surely_possible(network, fact)]
         if plain:
             self.others.append(self._engine(network, [Component(0, plain)], [], effort))
-        modest = effort if self.weigh else replace(effort, draws=_CHECK_DRAWS, per_unit=False)
+        modest = effort if self.weigh else replace(effort, only_checks=True)
         self.others += [self._engine(network, [group], [], modest) for group in apart if not _is_plain(group)]
         return self._engine(network, [group for group in groups if group.noise & asked], targets, effort)
 
@@ -94,7 +75,7 @@ class Problem:
     ) -> Engine:
         facts = _facts_of(groups)
         noise = network.free(*(fact.subject for fact in facts), *(target.value for target in targets))
-        if noise.bit_count() <= len(facts):
+        if noise.bit_count() <= len(facts) and not any(fact.optional for fact in facts):
             inversion = Abduction(network, facts, targets, effort)
             if inversion.is_exact or (not targets and inversion.clouds.enumerated):
                 return inversion
@@ -131,7 +112,7 @@ class Problem:
                     raise Unanswerable(f"the mechanism of `{request.title}` has too many roots to count") from None
                 # On a copy, as other threads may be using this one.
                 finer = copy.copy(self)
-                finer._choose(replace(effort, draws=self.effort.draws, per_unit=self.effort.per_unit))
+                finer._choose(replace(effort, only_checks=False))
                 vars(self).update(vars(finer))
 
     def tally(self, rows: Rows, *, insist: bool = True) -> Tally:
@@ -173,7 +154,7 @@ def _facts_of(groups: Sequence[Component]) -> list[Fact]:
 
 def _is_plain(group: Component) -> bool:
     """One fact about one noise, or none."""
-    return len(group.facts) == 1 and group.noise.bit_count() <= 1
+    return len(group.facts) == 1 and group.noise.bit_count() <= 1 and not group.facts[0].optional
 
 
 def _is_surely_possible(network: Network, fact: Fact) -> bool:

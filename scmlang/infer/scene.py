@@ -8,9 +8,10 @@ from dataclasses import replace
 from torch import Tensor
 
 from scmlang.errors import ScmError
+from scmlang.infer.abduction import NeedsWholeRows
 from scmlang.infer.columns import Array
 from scmlang.infer.network import Fact, Network, Observation
-from scmlang.infer.problem import NeedsWholeRows, Problem
+from scmlang.infer.problem import Problem
 from scmlang.infer.tally import Effort, Target
 from scmlang.infer.units import Units, data_key
 from scmlang.ir import algebra, build
@@ -22,6 +23,7 @@ from scmlang.ir.types import columns
 from scmlang.ir.worlds import World, Worlds
 
 _FEW_PATTERNS = 8
+_ROWS_A_PATTERN = 2000
 _KEPT_PROBLEMS = 256
 Condition = tuple[Expr, str]
 """In the joint model, with its text."""
@@ -146,7 +148,9 @@ class Problems:
 
     def over(self, units: Units) -> Iterator[tuple[Array | slice, Problem]]:
         patterns = list(units.patterns())
-        if len(patterns) > _FEW_PATTERNS and (whole := self.get(optional=frozenset(units.gaps))):
+        if len(patterns) > max(_FEW_PATTERNS, units.count / _ROWS_A_PATTERN) and (
+            whole := self.get(optional=frozenset(units.gaps))
+        ):
             yield slice(None), whole
             return
         for lacking, index in patterns:

@@ -43,6 +43,8 @@ class Effort:
     """About how many rows there are in all."""
     per_unit: bool = False
     """Each row's own answer is wanted, and not only their average."""
+    only_checks: bool = False
+    """All that is asked is whether the evidence is possible."""
     picks: int = 1
     """How many draws will be handed out for each row."""
     root_slots: int = 8
@@ -83,6 +85,21 @@ class Rows:
     def across(self, axes: int = 1) -> dict[str, Tensor]:
         """The tensors, to broadcast over further axes after the rows'."""
         return {key: each.reshape(len(each), *[1] * axes, *each.shape[1:]) for key, each in self.tensors.items()}
+
+    def alike(self, keys: Iterable[str], most: int) -> list[Array]:
+        """The positions of the rows that agree in these tensors, if there are at most so many kinds."""
+        if most < 1:
+            return []
+        kind = np.zeros(len(self), int)
+        for key in keys:
+            values, own = np.unique(self.tensors[key].numpy(), return_inverse=True)
+            if len(values) > most or own.size > len(self):
+                return []
+            kind = np.unique(kind * len(values) + own, return_inverse=True)[1]
+        kinds = (
+            np.split(np.argsort(kind, kind="stable"), np.cumsum(np.bincount(kind))[:-1]) if kind.max() < most else []
+        )
+        return sorted(kinds, key=lambda positions: positions[0])
 
     def where(self, position: int) -> str:
         return f"{self.label(int(self.ids[position]))}: " if self.label else ""
