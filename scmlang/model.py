@@ -136,14 +136,23 @@ class ProbabilisticModel(nn.Module):
         return ProbabilisticModel(replace(self.program, applied=applied + (settings,) * bool(settings)), self, tensors)
 
     def forward(
-        self, inputs: Mapping[str, Any] | None = None, *, n: int | None = None, seed: int | None = None
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        output: str = "sample",
+        n: int | None = None,
+        seed: int | None = None,
     ) -> dict[str, Tensor]:
         """Every variable's tensor, with gradients. The inputs take the place of their variables' mechanisms.
 
-        An intervention outweighs an input for the same variable.
+        An intervention outweighs an input for the same variable. With `output="mean"`, each variable
+        gives its mean, or its labels' probabilities, given the values drawn for its parents.
         """
+        if output not in ("sample", "mean"):
+            raise ScmError(f'output must be "sample" or "mean", not {output!r}')
+        program, names = self.program, list(self.variables)
         return run_on_tensors(
-            self.program.variables, list(self.variables), inputs or {}, self._tensors(), n, seed, self.program.applied
+            program.variables, names, inputs or {}, self._tensors(), n, seed, program.applied, output == "mean"
         )
 
     def query(

@@ -56,6 +56,7 @@ def test_known_cases(case):
 
 
 U = "u ~ Normal(0, 1); "
+GAMMAS = "a ~ Gamma(2, rate=1); b ~ Gamma(3, rate=1); "
 TWO = "a ~ Normal(0, 1); b ~ Normal(1, 2); "
 MAXIMUM = phi(1.5) * Phi(0.25), phi(0.25) / 2 * Phi(1.5)
 PRECISE = "; ".join(f"y{at} ~ Normal(u + 0.1 * u^3, 0.01)" for at in range(12))
@@ -244,6 +245,61 @@ KINDS = {
         "P(s{x = 1} == b and s{x = 2} == b | x = 0, s = a)",
         1 / 3,
     ),
+    "a redundant fact": (GAMMAS + "p = a + b; q = (a + b) / 2", "E(a | p = 10, q = 5)", 4),
+    "a redundant fact, bent": (GAMMAS + "p = a + b; q = log(b + a)", f"E(a | p = 10, q = {math.log(10)})", 4),
+    "shares that sum to one": (GAMMAS + "p = a / (a + b); q = b / (a + b)", "E(a | p = 0.8, q = 0.2)", 4),
+    "a product and its log": (
+        GAMMAS + "p = a * b; q = log(a) + log(b)",
+        "E(a | p = 1, q = 0)",
+        mean_under(lambda a: -2 * np.log(a) - a - 1 / a, lambda a: a, 1e-6, 40),
+    ),
+    "a softmax": ("x: real[2] ~ Normal(0, 1); y = softmax(x)", "E(x[0] | y = [0.8, 0.2])", math.log(2)),
+    "a count or a density": (
+        "z ~ Bernoulli(0.5); y ~ if z then Binomial(4, 0.5) else Normal(2, 1)",
+        "P(y{z = 0} > 2.2 | y = 2)",
+        (11 / 16 - Phi(0.2)) / (6 / 16),
+    ),
+    "a floor or a density": (
+        U + "z ~ Bernoulli(0.5); y = if z then floor(u) else u",
+        "E(u | y = 1)",
+        (phi(1) - phi(2)) / (Phi(2) - Phi(1)),
+    ),
+    "likelihoods that underflow": (
+        "z ~ Bernoulli(0.3); a ~ Normal(z, 0.02); b ~ Normal(z, 0.02)",
+        "P(z | a = 0, b = 1)",
+        0.3,
+    ),
+    "masses that underflow": (
+        "z ~ Bernoulli(0.5); a ~ Poisson(100 + 2000 * z); b ~ Poisson(100 + 2000 * z)",
+        "P(z | a = 100, b = 2100)",
+        1,
+    ),
+    "a tenth of a count": (
+        "k ~ Binomial(10, 0.5); y = 0.1 * k",
+        "P(y == 0.3 | y == 0.3 or y == 0.5)",
+        120 / 372,
+    ),
+    "an exact match beats a near one": (
+        "x ~ Normal(2e6, 1e5); y ~ Bernoulli(0.5); s = x + y",
+        "E(y | x = 2000000, s = 2000001)",
+        1,
+    ),
+    "an exact match beats a near one, for counts": (
+        "x ~ Normal(2e6, 1e5); y ~ Poisson(1); s = x + y",
+        "E(y | x = 2000000, s = 2000001)",
+        1,
+    ),
+    "a narrow bump": (
+        U + "y = u + 5 * exp(-1e4 * (u - 1.03)^2)",
+        "P(u < 2 | y = 4)",
+        over_roots(lambda u: u + 5 * np.exp(-1e4 * (u - 1.03) ** 2) - 4, lambda u: u < 2),
+    ),
+    "a root forty deviations out": (U + "y = u^3 + u", "E(u | y = 64040)", 40),
+    "precise facts about a vague latent": (
+        "x ~ Normal(0, 1e6); y ~ Normal(x, 1e-6); w ~ Normal(x, 1e-6)",
+        "1e6 * E(x | y = 0, w = 2e-6)",
+        1,
+    ),
     "components of an array": (
         "x: real[3] ~ Normal([0, 1, 2], 1); y ~ Normal(sum(x), 1)",
         "E(x[2] | x[0] = 1, y = 7)",
@@ -324,6 +380,7 @@ def test_arithmetic_on_answers_carries_their_errors():
         (U + "y = 2 * u; z = 3 * u", "E(u | y = 2, z = 4)", "residual of 1"),
         (U + "y = max(u, 0)", "E(u | y = -1)", "y = -1"),
         (U + "y = u^2 + u^4", "E(u | y = -1)", "y = -1"),
+        (U + "y = tanh(u)", "E(u | y = 1)", "y = 1"),
         (U + "v ~ Uniform(0, 1)", "E(u | v = 2)", "v = 2"),
         (U + "k ~ Poisson(2)", "E(u | k = 1.5)", "k = 1.5"),
         (U + "k ~ Binomial(3, sigmoid(u))", "E(u | k = 4)", "k = 4"),
@@ -412,3 +469,15 @@ def test_a_variable_with_no_mechanism_can_only_be_given():
     for query in ("E(y | x = 1)", "E(y{x = 0} | x = 1, m = 1)"):
         with pytest.raises(scmlang.ModelError, match="`m` has no mechanism"):
             ask(model, query)
+
+
+def test_a_rare_outcome_that_carries_the_mean_is_found():
+    assert_right(ask(U + "y = if u > 5 then 1e9 else Normal(0, 1)", "E(y)"), 1e9 * Phi(-5), precision=0.6)
+    assert_right(ask(U + "y = 1e6 * max(u - 4.8, 0)", "E(y)"), 1e6 * (phi(4.8) - 4.8 * Phi(-4.8)), precision=0.3)
+
+
+def test_a_rank_between_far_components_is_refused():
+    model = "z ~ Bernoulli(0.5); y ~ Mixture([0.5, 0.5], [Normal(0, 1), Normal(20 + z, 1)])"
+    assert ask(model, "E(y{z = 1} | z = 0, y = 15)").value == pytest.approx(16)
+    with pytest.raises(scmlang.RangeError, match="between a Mixture's components"):
+        ask(model, "E(y{z = 1} | z = 0, y = 12)")

@@ -295,3 +295,16 @@ def test_what_is_not_yet_known_is_named():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_draws_the_same_units():
     pd.testing.assert_frame_equal(MIXED.sample(20_000, seed=0, device="cuda"), MIXED.sample(20_000, seed=0), rtol=1e-7)
+
+
+def test_means_are_given_the_parents_drawn():
+    text = "x\nb ~ Bernoulli(logit=x)\ns: {a, c} ~ if b then Categorical(0.2, 0.8) else a\n"
+    text += "v: real[2] = x + Gamma(2, rate=4)"
+    model, x = scmlang.loads(text), torch.tensor([-9.0, 9.0], dtype=torch.float64, requires_grad=True)
+    means = model({"x": x}, output="mean", seed=0)
+    torch.testing.assert_close(means["b"], torch.sigmoid(x))
+    np.testing.assert_allclose(means["s"], [[1, 0], [0.2, 0.8]])
+    assert means["v"].tolist() == [[-8.5, -8.5], [9.5, 9.5]]
+    assert means["b"].requires_grad
+    with pytest.raises(scmlang.ModelError, match="the mean of `y` has no formula"):
+        scmlang.loads("y = max(0, Normal(0, 1))")(output="mean")

@@ -15,6 +15,7 @@ from scmlang.compile.operations import all_finite, as_code, as_number, as_truth
 from scmlang.errors import Span
 from scmlang.families.elementwise import blend
 from scmlang.families.finite import lookup
+from scmlang.ir.functions import COMPARISONS
 from scmlang.ir.nodes import (
     Apply,
     Call,
@@ -147,6 +148,8 @@ class Arithmetic(Block):
                 value if isinstance(arg, Ref | Const) else self._defined(value, node, "a value is not a number".format)
                 for arg, value in zip(node.args, args, strict=True)
             ]
+        if name in COMPARISONS and not all(arg.type.discrete for arg in node.args):
+            return operations.compare_reals(name, *args)
         if name not in operations.PARTIAL:
             return function(*args)
         form = f"({{:g}}) {name} {{:g}}" if name in "^%" else f"{name}({', '.join(['{:g}'] * len(args))})"

@@ -66,7 +66,12 @@ class Evaluator(Arithmetic):
             chance = dist.args[0]
             row = self.table_row(chance) if isinstance(chance, Lookup) else self._first_row()
             return table.draw(self.aligned(row, (), shape), rank)
-        return self.family(dist, shape).quantile(rank)
+        value = self.family(dist, shape).quantile(rank)
+        if dist.family == "Mixture":
+            return self._defined(
+                value, node, "a rank lies so deep between a Mixture's components that it is lost".format
+            )
+        return value
 
     def _first_row(self) -> Tensor:
         return torch.zeros((), dtype=torch.int32, device=self.device)

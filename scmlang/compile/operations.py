@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from scmlang.ir.functions import ROUNDING_ERROR
+
 
 def as_number(value: Tensor) -> Tensor:
     if value.dtype is torch.float64:
@@ -88,6 +90,18 @@ ON_NUMBERS: dict[str, Callable[..., Tensor]] = {
     ">": torch.gt,
     ">=": torch.ge,
 }
+
+
+def compare_reals(symbol: str, first: Tensor, second: Tensor) -> Tensor:
+    """Numbers that differ only by rounding, as 3 * 0.1 and 0.3 do, are equal."""
+    margin = second.detach().abs().mul_(ROUNDING_ERROR).nan_to_num_(posinf=0)
+    if symbol in ("<", ">="):
+        return ON_NUMBERS[symbol](first, second - margin)
+    if symbol in ("<=", ">"):
+        return ON_NUMBERS[symbol](first, second + margin)
+    equal = (first >= second - margin) & (first <= second + margin)
+    return equal if symbol == "==" else ~equal
+
 
 ON_TRUTHS: dict[str, Callable[..., Tensor]] = {
     "and": _folded(torch.bitwise_and),

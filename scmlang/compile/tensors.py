@@ -13,8 +13,9 @@ from torch import Tensor
 from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.noise import NoiseStreams
 from scmlang.compile.operations import as_number
-from scmlang.compile.plan import Plan
+from scmlang.compile.plan import Plan, require_mechanism
 from scmlang.errors import ScmError, listing, unknown
+from scmlang.ir.expected import expected
 from scmlang.ir.intervene import intervene
 from scmlang.ir.nodes import Supplied
 from scmlang.ir.printer import show_type
@@ -75,6 +76,7 @@ def run_on_tensors(
     rows: int | None,
     seed: int | None,
     applied: Sequence[Intervention] = (),
+    means: bool = False,
 ) -> dict[str, Tensor]:
     """The inputs take the place of their variables' mechanisms, before the interventions are applied."""
     changed, available = dict(variables), dict(tensors)
@@ -88,11 +90,22 @@ def run_on_tensors(
         )
     count = common_rows(available, None if rows is None else row_count(rows))
     worlds = Worlds(functools.reduce(intervene, applied, changed))
-    plan = Plan(worlds.joint, [worlds.ref(name, worlds.actual).name for name in outputs])
+    sources = {name: worlds.ref(name, worlds.actual).name for name in outputs}
+    for name in outputs if means else ():
+        own = worlds.joint[name]
+        require_mechanism(own)
+        body = expected(replace(own, body=own.body if own.noises else own.ref))
+        sources[name] = f"{name}\x00mean"
+        type_ = REAL.shaped(body.type.shape or own.type.shape)
+        worlds.joint[sources[name]] = replace(own, name=sources[name], type=type_, body=body, origin=name)
+    plan = Plan(worlds.joint, [*outputs, *sources.values()])
     device = next((each.device for each in reversed(available.values())), torch.device("cpu"))
     batch = (1 if count is None else count,)
     streams = NoiseStreams(seed_or_fresh(seed), 0, batch, device)
     block = Evaluator(batch, device, streams, plan.tensors_on(device, available))
     values = dict(plan.run(block))
     block.raise_fault()
-    return {name: values[name].long() if variables[name].type.labels else as_number(values[name]) for name in outputs}
+    coded = {name for name in outputs if variables[name].type.labels and not means}
+    return {
+        name: values[source].long() if name in coded else as_number(values[source]) for name, source in sources.items()
+    }

@@ -252,6 +252,10 @@ class RelaxedBernoulli(Continuous):
     def quantile(self, rank: Rank) -> Tensor:
         return torch.sigmoid(self.of_logit.quantile(rank)).clamp(TINY, BELOW_ONE)
 
+    def expectation(self) -> Tensor:
+        """Its probability, which is the chance of lying above a half."""
+        return torch.sigmoid(self.of_logit.loc / self.of_logit.scale)
+
     def _tails(self, x: Tensor) -> Tails:
         return self.of_logit.tails(torch.logit(x))
 

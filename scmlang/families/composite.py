@@ -14,7 +14,7 @@ from scmlang.families.closed_form import Normal
 from scmlang.families.counts import residual_of
 from scmlang.families.elementwise import joint_shape, patched, pick
 from scmlang.families.family import Family, ended
-from scmlang.families.rank import LogTailRank, Rank, TailRank
+from scmlang.families.rank import LogTailRank, Rank, TailRank, UniformRank
 from scmlang.families.tails import TINY, UNDERFLOW, Tails, log_between, normal_log_density, normal_tails
 
 _FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(64,), exact_head=False)
@@ -38,6 +38,9 @@ class Point(Family):
 
     def log_mass(self, x: Tensor) -> Tensor:
         return _log(x == self.value)
+
+    def expectation(self) -> Tensor:
+        return self.value
 
 
 def _log(event: Tensor) -> Tensor:
@@ -85,7 +88,20 @@ class Mixture(Family):
                 return self._around(position, component.value, rank)
         with torch.no_grad():
             x = self._solved(rank)
+            if not (self.has_atoms or isinstance(rank, UniformRank)):
+                x = x.masked_fill(self._is_in_a_gap(x, rank), math.nan)
         return x if self.has_atoms else self.differentiable(x, rank)
+
+    def _is_in_a_gap(self, x: Tensor, rank: Rank) -> Tensor:
+        """Between components that lie far apart, the CDF is too flat for a rank to say where a unit is."""
+        blur = 1e-15 * torch.exp(torch.minimum(rank.log_lower, rank.log_upper) - self.log_density(x))
+        middles = [each.quantile(Rank(x.new_zeros(()))) for each in self.components]
+        low, high = functools.reduce(torch.minimum, middles), functools.reduce(torch.maximum, middles)
+        return (x > low) & (x < high) & (blur > 1e-7 * (high - low))
+
+    def expectation(self) -> Tensor:
+        means = (weight * each.expectation() for weight, each in zip(self.weights, self.components, strict=True))
+        return functools.reduce(torch.add, means)
 
     def _around(self, position: int, atom: Tensor, rank: Rank) -> Tensor:
         """A rank falls on a noiseless component's value, or else is a rank of the other components."""
@@ -122,7 +138,7 @@ class Mixture(Family):
         residual = residual_of(self, score, score.shape)
         if not self.has_density and not any(isinstance(each, Mixture | Truncated) for each in self.components):
             return roots.first_whole(residual, torch.floor((low + high) / 2))
-        return roots.solve(residual, low, high, tolerance=0 if self.has_atoms else 1e-13)
+        return roots.solve(residual, low, high, tolerance=0 if self.has_atoms else 2e-15)
 
 
 def _key(family: Family) -> Hashable:

@@ -46,7 +46,7 @@ class Family(Elementwise, ABC):
         return x.new_full(joint_shape(self, x), -math.inf)
 
     def expectation(self) -> Tensor:
-        """Its mean, for the families that `infer.means` lists."""
+        """Its mean, if that has a formula."""
         raise NotImplementedError
 
     def differentiable(self, x: Tensor, rank: Rank) -> Tensor:

@@ -36,6 +36,7 @@ Store = Callable[[Rows, int, Tensor], None]
 
 _SLICE_NUMBERS = 2**23
 _FEW_CASES = 256
+_FEW_NOISES = 24
 _ALIKE = 1024
 """Rows with the same evidence share one cloud, if there are this many of them on average."""
 _SHARED_PICKS = 2**13
@@ -88,6 +89,12 @@ class Abduction:
         self.fresh = [noise for noise in self.plan.noises if noise not in self.weights.axis_of]
         self.is_exact = self.clouds.enumerated and not (self.fresh or any(exact))
         self.method = INVERSION if self.is_exact else POSTERIOR if facts or any(exact) else ANCESTRAL
+        # A rare outcome can carry much of a mean, so for one unit the answer's own noise is stretched too.
+        self.widened: Clouds | None = None
+        if self.fresh and effort.units == 1 and len(self.plan.noises) <= _FEW_NOISES and not any(exact):
+            plain = not any(noise.type.shape for noise in self.fresh)
+            if plain and not (self.clouds.enumerated and self.weights.noises):
+                self.widened = Clouds(Weights(solver, network.free(*self.fresh)), effort)
         self.draws, self.groups = (self.clouds.draws, 1) if self.is_exact else draws_for(effort)
         self.slice = max(
             min(2**16 << self.is_exact, _SLICE_NUMBERS // (self.plan.width + len(self.plan.tensors) * any(exact))), 1
@@ -144,7 +151,7 @@ class Abduction:
                 raise NotDrawable
 
     def _values(
-        self, rows: Rows, points: Tensor, part: int, share: Tensor | None, wild: bool = False
+        self, weights: Weights, rows: Rows, points: Tensor, part: int, share: Tensor | None, wild: bool = False
     ) -> Iterator[Tensor]:
         """Each target's value, for each row and draw. With `wild`, fresh noise runs to its extremes."""
         batch, (discrete, gaussian) = tuple(points.shape[1:]), self.exact_parts
@@ -155,8 +162,8 @@ class Abduction:
         streams = NoiseStreams(seeded.seed, 0, batch, CPU)
 
         def rank(noise: Noise) -> Rank:
-            if noise in self.weights.axis_of:
-                return Rank(self.weights.score(noise, points))
+            if noise in weights.axis_of:
+                return Rank(weights.score(noise, points))
             return Rank(4 * streams(noise).score) if wild else streams(noise)
 
         block = Evaluator(batch, CPU, rank, tensors)
@@ -172,8 +179,16 @@ class Abduction:
         return in_blocks(rows, max(self.slice // max(self.draws, self.clouds.draws), 1), self._tally)
 
     def _tally(self, rows: Rows) -> Tally:
-        parts = [(cloud.rows, self._tally_cloud(rows[cloud.rows], cloud)) for cloud in self.clouds.of(rows)]
-        return Tally.merged(len(rows), parts)
+        def by(clouds: Clouds) -> Tally:
+            parts = [(cloud.rows, self._tally_cloud(rows[cloud.rows], cloud)) for cloud in clouds.of(rows)]
+            return Tally.merged(len(rows), parts)
+
+        if self.widened is None or not self.clouds.enumerated:
+            return by(self.widened or self.clouds)
+        (known,) = self.clouds.of(rows)
+        if (known.log_z == -math.inf).any():
+            return by(self.clouds)
+        return replace(by(self.widened), log_z=known.log_z.numpy(), z_dev=None, engines=(self.method,))
 
     def _tally_cloud(self, rows: Rows, cloud: Cloud) -> Tally:
         points, share, groups = cloud.points, cloud.share, cloud.groups
@@ -192,7 +207,7 @@ class Abduction:
                 own, weight = points.repeat(1, 1, copies), share.repeat(1, copies) / (groups * repeats)
             else:
                 own, weight = points[:, :, part.start : part.stop], share[:, part.start : part.stop]
-            values = (as_number(value) for value in self._values(rows, own, part.start, weight))
+            values = (as_number(value) for value in self._values(cloud.weights, rows, own, part.start, weight))
             return moments.partial(values, weight, part, tails=groups > 1)
 
         method = self.method if cloud.groups == 1 else cloud.method
@@ -206,7 +221,7 @@ class Abduction:
         for row in np.flatnonzero(tally.log_z == -np.inf)[:1]:
             some = cloud.points[:, row : row + 1, :MOST_CASES].clone()
             tally.reasons[rows.ids[row]] = functools.partial(
-                self.weights.reason, some, rows[row : row + 1], cloud.groups == 1
+                cloud.weights.reason, some, rows[row : row + 1], cloud.groups == 1
             )
 
     def varies(self, position: int) -> bool:
@@ -217,7 +232,7 @@ class Abduction:
         """Store `count` draws of the targets for each row whose evidence is possible."""
 
         def forward(own: Rows, points: Tensor) -> None:
-            for position, value in enumerate(self._values(own, points, 0, None, wild)):
+            for position, value in enumerate(self._values(self.weights, own, points, 0, None, wild)):
                 store(own, position, value)
 
         def work(own: Rows) -> Tally:

@@ -40,6 +40,7 @@ class Cloud(NamedTuple):
     groups: int
     """The draws come in this many independent runs. With 1, they are an exact enumeration."""
     method: str
+    weights: Weights
 
     def effective_draws(self) -> Tensor:
         return (1 / self.share.square().sum(1)).nan_to_num(0, 0)
@@ -48,13 +49,14 @@ class Cloud(NamedTuple):
         if rows.all():
             return self
         at = torch.from_numpy(rows)
-        return Cloud(self.rows[rows], self.points[:, at], self.share[at], self.log_z[at], self.order[at], *self[-2:])
+        return Cloud(self.rows[rows], self.points[:, at], self.share[at], self.log_z[at], self.order[at], *self[-3:])
 
 
 def draws_for(effort: Effort, least: int = 2) -> tuple[int, int]:
     """How many draws each row gets, and in how many groups."""
     budget = max(2**24 // effort.units, 256) if effort.per_unit else _DRAWS // effort.units
     draws = effort.draws or max(min(budget, _DRAWS), least)
+    draws = max(draws, 128 // effort.units)
     groups = min(GROUPS if effort.units < 16 else 16, max(draws, 2))
     return draws + -draws % groups, groups
 
@@ -67,6 +69,9 @@ class Clouds:
             (weights.cases, 1) if self.enumerated else draws_for(effort, least=max(512, min(16 * effort.picks, _DRAWS)))
         )
         self.most = max(min(2**22, _NUMBERS // max(len(weights.noises), 1)), 2048)
+        if weights.is_costly:
+            self.most = max(self.most // 32, 2048)
+            self.draws = self.draws if effort.draws or self.enumerated else min(self.draws, _DRAWS // 8)
         if not self.enumerated:
             self.draws = min(self.draws, 8 * self.most)
             self.draws -= self.draws % self.groups
@@ -77,7 +82,16 @@ class Clouds:
         index = np.arange(len(rows))
         if not (self.weights.terms or self.weights.noises):
             zeros = torch.zeros(len(rows), dtype=torch.float64)
-            yield Cloud(index, zeros.new_empty((0, len(rows), 1)), (zeros + 1)[:, None], zeros, zeros, 1, INVERSION)
+            yield Cloud(
+                index,
+                zeros.new_empty((0, len(rows), 1)),
+                (zeros + 1)[:, None],
+                zeros,
+                zeros,
+                1,
+                INVERSION,
+                self.weights,
+            )
             return
         if self.enumerated:
             yield self._cloud(rows, index, self._every_case(len(rows)), 1, INVERSION)
@@ -165,7 +179,7 @@ class Clouds:
             if (among := weighed.faulty & (nothing_else | mattering & (share > 0))).any():
                 self.weights.raise_fault(points, own, among)
         log_z = (top + torch.log(total / share.shape[1]))[:, 0]
-        return Cloud(index, points, share, log_z, order, groups, method)
+        return Cloud(index, points, share, log_z, order, groups, method, self.weights)
 
     def _tempered(self, rows: Rows, index: Array, orders: Array) -> Iterator[Cloud]:
         islands = 32 if self.effort.units < 16 else 8

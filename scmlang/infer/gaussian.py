@@ -25,7 +25,7 @@ from scmlang.ir.program import depth_first
 
 NAME = "linear Gaussian"
 _DETERMINED = 1e-11
-"""A fact is determined if the others leave it at most this share of its standard deviation."""
+"""A fact is determined if the others leave it at most this share of its sd, and it has no noise of its own."""
 
 
 class _Form(IntEnum):
@@ -161,7 +161,8 @@ class Gaussian:
                 rest = rest - (along[:, None] @ earlier)[:, 0]
                 residual = residual - (along * position[:, :at]).sum(1)
             sd = rest.norm(dim=1)
-            free = sd > _DETERMINED * slopes[:, at].norm(dim=1)
+            untouched = (earlier == 0).all(1)
+            free = (sd > _DETERMINED * slopes[:, at].norm(dim=1)) | ((rest != 0) & untouched).any(1)
             sd = torch.where(free, sd, math.inf)
             basis[:, at], position[:, at] = rest / sd[:, None], residual / sd
             wrong = ~free & (residual.abs() > self.effort.tolerance * stated[:, at].abs().clamp(min=1))
@@ -178,7 +179,7 @@ class Gaussian:
         along = slopes @ basis.mT
         mean = offsets + _product(position[:, None], along.mT)[:, 0]
         sd = (slopes - along @ basis).norm(dim=2)
-        sd = sd.masked_fill(sd <= _DETERMINED * slopes.norm(dim=2), 0).expand_as(mean)
+        sd = sd.masked_fill(sd <= 1e-14 * slopes.norm(dim=2), 0).expand_as(mean)
         var = sd * sd
         for at, symbol in enumerate(self.comparisons):
             if symbol:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from scmlang.compile.plan import Plan, require_mechanism
 from scmlang.ir import algebra, build
 from scmlang.ir.fold import fold
-from scmlang.ir.nodes import Const, Expr, Noise, Ref, Select, Supplied
+from scmlang.ir.nodes import Const, Draw, Expr, Noise, Ref, Select, Supplied
 from scmlang.ir.program import Variable, Variables, depth_first, unused_name
 from scmlang.ir.types import REAL
 
@@ -61,6 +61,8 @@ class Network:
         self._influence: dict[str, Influence] = {}
         self._solved: dict[Noise, Ref] = {}
         self._solved_bits = 0
+        self.drawn: dict[Draw, Expr] = {}
+        """What the draws of solved noise come to, without the rounding of a score and its quantile."""
         self._stand_ins: dict[int, Influence] = {}
 
     def copy(self) -> Network:
@@ -148,6 +150,8 @@ class Network:
         while True:
             if isinstance(node, Noise) and node in self._solved:
                 node = self._solved[node]
+            elif isinstance(node, Draw) and self.drawn and node in self.drawn:
+                node = self.drawn[node]
             if not isinstance(node, Ref):
                 return node
             variable = self.variables[node.name]
@@ -202,7 +206,11 @@ class Network:
         return Influence(reach, smooth)
 
     def resolved(self, node: Expr) -> Expr:
-        return build.rewrite(node, lambda each: self._solved.get(each, each) if type(each) is Noise else each)
+        if isinstance(node, Noise):
+            return self._solved.get(node, node)
+        if isinstance(node, Draw) and self.drawn and node in self.drawn:
+            return self.drawn[node]
+        return build.with_args(node, [self.resolved(arg) for arg in node.args]) if node.args else node
 
     def plan(self, outputs: Sequence[Ref], given: Collection[str] = ()) -> Plan:
         return Plan(_Resolved(self) if self._solved else self.variables, (ref.name for ref in outputs), given)

@@ -57,7 +57,7 @@ class Tempering:
         self.width = 1 + len(weights.noises) ** -0.5
         """The draws start this much wider than the prior, so that a far mode is seen while it is still broad."""
         self.rounds = rounds * min(max(len(weights.noises) // 8, 1), 8)
-        self.random = np.random.default_rng(rows.seed_for("tempering", size, weights.terms[0].fact.text))
+        self.random = np.random.default_rng(rows.seed_for("tempering", size, weights.noises[0]))
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.from_numpy(self.random.standard_normal(shape))

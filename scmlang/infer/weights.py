@@ -41,14 +41,17 @@ class Weighed(NamedTuple):
 class Weights:
     """A draw is a standard normal `point`, which is stretched to a score, so that far tails are visited too."""
 
-    def __init__(self, solver: Solver) -> None:
+    def __init__(self, solver: Solver, also: int = 0) -> None:
+        """`also` is noise that no weight reads, but whose tails should be visited too."""
         self.network, self.terms, self.coins = solver.network, solver.terms, solver.coins
         self.outputs = [self._named(at, term.log_weight) for at, term in enumerate(self.terms)]
         self.order = self.network.name(algebra.total(solver.orders))
-        self.bits = self.network.free(self.order, *self.outputs)
+        self.bits = self.network.free(self.order, *self.outputs) | also
         self.noises = sorted(self.network.members(self.bits), key=lambda noise: (noise.owner, noise.slot))
         self.axis_of = {noise: axis for axis, noise in enumerate(self.noises)}
         self.plan = self.network.plan([*self.outputs, self.order])
+        self._unread = list(self.network.members(also))
+        self.is_costly = solver.searches_each_draw
         self.stretch = _STRETCH / math.sqrt(max(len(self.noises), 1))
 
     def _named(self, position: int, value: algebra.Operand) -> Ref:
@@ -100,6 +103,8 @@ class Weights:
         total = points.new_zeros(points.shape[1:])
         gap = torch.zeros_like(total) if gaps else total
         block = self.block(points, rows, total.add_)
+        for noise in self._unread:
+            block.rank(noise)
         values = (as_number(value) for _, value in (self._with_gaps if gaps else self.plan).run(block, fill=False))
         for _ in self.terms:
             term = next(values).nan_to_num(-math.inf, 1e4, -math.inf)

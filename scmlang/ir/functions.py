@@ -57,6 +57,18 @@ def _whole(scalar: Callable[[float], float]) -> Function:
     return Function(1, 1, _always(INT), scalar)
 
 
+ROUNDING_ERROR = 1e-15
+"""Real numbers this close, relatively, compare as equal."""
+
+
+def _forgiving(compare: Callable[[float, float], bool]) -> Callable[[float, float], bool]:
+    def forgiving(first: float, second: float) -> bool:
+        close = (first % 1 or second % 1) and math.isclose(first, second, rel_tol=ROUNDING_ERROR)
+        return compare(second if close else first, second)
+
+    return forgiving
+
+
 COMPARISONS = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -93,7 +105,7 @@ CALLABLE: dict[str, Function] = {
 
 FUNCTIONS: dict[str, Function] = {
     **CALLABLE,
-    **{symbol: Function(2, 2, _always(BOOL), compare) for symbol, compare in COMPARISONS.items()},
+    **{symbol: Function(2, 2, _always(BOOL), _forgiving(compare)) for symbol, compare in COMPARISONS.items()},
     "^": Function(2, 2, _always(REAL), math.pow),
     "%": Function(2, 2, arithmetic, operator.mod),
     "and": Function(2, MANY, _always(BOOL), lambda *terms: all(terms)),

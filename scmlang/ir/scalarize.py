@@ -15,6 +15,8 @@ from scmlang.ir.program import Variable, Variables, depth_first
 from scmlang.ir.signatures import is_vector_argument
 from scmlang.ir.types import columns, counting
 
+_SHORT = 16
+
 
 class Scalars:
     def __init__(self, variables: Variables) -> None:
@@ -109,10 +111,18 @@ class Scalars:
         if node.function == "dot":
             vector = self._components(node.args[1])
             return [algebra.total(list(map(algebra.times, row, vector))) for row in _rows(whole, shape[-1])]
+        if node.function == "softmax" and shape[-1] <= _SHORT:
+            return [_share(row, at) for row in _rows(whole, shape[-1]) for at in range(len(row))]
         if node.function == "softmax":
             shares = [build.call("softmax", build.vector(row)) for row in _rows(whole, shape[-1])]
             return [part for share in shares for part in _indexed(share)]
         return [algebra.call(node.function.removeprefix("array "), *whole)]
+
+
+def _share(logits: list[Expr], own: int) -> Expr:
+    """In this form, evidence on a share can be solved for another logit."""
+    others = (algebra.call("exp", algebra.minus(each, logits[own])) for at, each in enumerate(logits) if at != own)
+    return algebra.over(1, algebra.plus(1, *others))
 
 
 def _rows(parts: list[Expr], width: int) -> list[list[Expr]]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from scmlang import limits
 from scmlang.ir import build
-from scmlang.ir.nodes import Call, Const, Expr, Ref, walk
+from scmlang.ir.nodes import Call, Const, Draw, Expr, Ref, walk
 from scmlang.ir.printer import show_type
 from scmlang.ir.program import Expectation, Intervention, InWorld, Query, QueryRow
 from scmlang.ir.types import REAL, Type
@@ -149,7 +149,7 @@ def _check_equalities(node: Expr, scope: Scope, stated: bool) -> None:
     function = node.function if isinstance(node, Call) else None
     if function == "==" and not all(arg.type.discrete for arg in node.args):
         varying = [arg for arg in node.args if not _is_constant(arg, scope)]
-        if any(not arg.type.discrete for arg in varying):
+        if any(_is_continuous(arg, scope) for arg in varying):
             if not stated:
                 message = "an equality on a continuous value cannot stand under `or`, `not` or `if`"
                 raise scope.error(node.span, message, "state it as a condition of its own, or use a range")
@@ -158,6 +158,26 @@ def _check_equalities(node: Expr, scope: Scope, stated: bool) -> None:
                 raise scope.error(node.span, message, "declare the quantity as a variable of the model")
     for arg in node.args:
         _check_equalities(arg, scope, stated and (function == "and" or isinstance(node, InWorld)))
+
+
+def _is_continuous(node: Expr, scope: Scope) -> bool:
+    """A real number that only discrete noise moves, such as a tenth of a count, is not."""
+
+    def sources(part: Expr | None) -> Iterator[Expr | None]:
+        if part is None or (isinstance(part, Ref | Draw | InWorld) and not part.type.discrete):
+            yield part
+        elif not part.type.discrete:
+            for arg in part.args:
+                yield from sources(arg)
+
+    pending, seen = list(sources(node)), set()
+    while pending:
+        if not isinstance(source := pending.pop(), Ref):
+            return True
+        if source.name not in seen:
+            seen.add(source.name)
+            pending += sources(scope.names.variable(source.name).body)
+    return False
 
 
 def _is_constant(node: Expr, scope: Scope) -> bool:

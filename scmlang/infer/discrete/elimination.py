@@ -15,7 +15,7 @@ from scmlang.infer.columns import Array
 
 Scope = tuple[str, ...]
 _WORTH_A_BETTER_ORDER = 2**17
-_SAFE_PRODUCT = 6
+_ALL = slice(None)
 
 
 class Factor(NamedTuple):
@@ -83,8 +83,9 @@ class Eliminated(NamedTuple):
 
 
 def eliminate(
-    factors: Iterable[Factor], names: Sequence[str], kept: Scope, *, keep_cliques: bool = False
+    factors: Iterable[Factor], names: Sequence[str], kept: Scope, *, logs: bool = False, keep_cliques: bool = False
 ) -> Eliminated:
+    """With `logs`, the factors hold logs: slower, but nothing can underflow."""
     place = {name: position for position, name in enumerate((*names, *kept))}
     last = len(names)
     buckets: list[list[tuple[list[int], Array]]] = [[] for _ in range(last + 1)]
@@ -94,40 +95,36 @@ def eliminate(
         if ranked != axes:
             table = table.transpose(*map(axes.index, ranked), len(axes))
         buckets[min(ranked[0], last) if ranked else last].append((ranked, table))
-    scales: list[Array] = []
     cliques = []
     with np.errstate(all="ignore"):
         for position in range(last):
-            axes, product = _product(buckets[position], scales)
+            axes, product = _product(buckets[position], logs)
             buckets[position] = []
+            if logs:
+                top = np.nan_to_num(product.max(0), neginf=0)
+                product = np.exp(product - top)
             if keep_cliques:
                 cliques.append(Factor(tuple(names[axis] for axis in axes), product))
-            table = product.sum(0)
-            top = table.reshape(-1, table.shape[-1]).max(0)
-            scales.append(np.log(top))
-            if len(axes) > 1:
-                table /= np.maximum(top, 1e-300)
-                buckets[min(axes[1], last)].append((axes[1:], table))
-        _, table = _product(buckets[last], scales)
+            table = np.add.reduce(product)
+            if logs:
+                table = np.log(table) + top
+            buckets[min(axes[1], last) if axes[1:] else last].append((axes[1:], table))
+        _, table = _product(buckets[last], logs)
+        scale = np.nan_to_num(table.reshape(-1, table.shape[-1]).max(0), neginf=0) if logs else 0
+        table = np.exp(table - scale) if logs else table
         total = table.reshape(-1, table.shape[-1]).sum(0)
-        return Eliminated(table / np.where(total > 0, total, 1), sum(scales, np.log(total)), cliques)
+        return Eliminated(table / np.where(total > 0, total, 1), np.log(total) + scale, cliques)
 
 
-def _product(bucket: list[tuple[list[int], Array]], scales: list[Array]) -> tuple[list[int], Array]:
+def _product(bucket: list[tuple[list[int], Array]], logs: bool) -> tuple[list[int], Array]:
     if len(bucket) < 2:
-        return bucket[0] if bucket else ([], np.ones(1))
+        return bucket[0] if bucket else ([], np.full(1, 0.0 if logs else 1.0))
     axes = sorted(set(itertools.chain.from_iterable(own for own, _ in bucket)))
     tables = [
-        table if len(own) == len(axes) else table[tuple(slice(None) if axis in own else None for axis in axes)]
+        table if len(own) == len(axes) else table[tuple([_ALL if axis in own else None for axis in axes])]
         for own, table in sorted(bucket, key=lambda item: item[1].size)
     ]
-    if len(tables) <= _SAFE_PRODUCT:
-        return axes, math.prod(tables[1:], start=tables[0])
-    # Many small factors would underflow.
-    logs = functools.reduce(np.add, map(np.log, tables))
-    top = np.nan_to_num(logs.reshape(-1, logs.shape[-1]).max(0), neginf=0)
-    scales.append(top)
-    return axes, np.exp(logs - top)
+    return axes, functools.reduce(np.add if logs else np.multiply, tables)
 
 
 def draw(cliques: Sequence[Factor], shape: tuple[int, int], random: np.random.Generator) -> dict[str, Array]:

@@ -24,6 +24,7 @@ from scmlang.ir.nodes import Call, Const, Expr, Ref, noises
 NAME = "variable elimination"
 _BLOCK_CELLS = 2**21
 _WORK = 2**29
+_NEAR_UNDERFLOW = -500
 
 
 class _Marginal(NamedTuple):
@@ -162,32 +163,37 @@ class _Run:
 
     def __init__(self, engine: Elimination, rows: Rows) -> None:
         self.engine, self.rows = engine, rows
-        self.grids: dict[int, tuple[Grid, Array | float]] = {}
+        self.grids: dict[int, Grid] = {}
         self.found: dict[Scope, Eliminated] = {}
 
-    def _grid(self, recipe: Recipe) -> tuple[Grid, Array | float]:
-        """With the log of a scale that was taken out of it."""
+    def _factor(self, recipe: Recipe, logs: bool) -> Factor:
         if id(recipe) not in self.grids:
-            grid, top = recipe.make(self.rows), 0.0
-            if recipe.logs:
-                logs = np.where(grid.block.faulty().numpy(), 0, grid.factor.table) if grid.block else grid.factor.table
-                logs = np.nan_to_num(logs, nan=-np.inf, neginf=-np.inf, posinf=1e4)
-                top = np.nan_to_num(logs.reshape(-1, logs.shape[-1]).max(0), neginf=0)
-                grid = grid._replace(factor=Factor(recipe.scope, np.exp(logs - top)))
-            self.grids[id(recipe)] = grid, top
-        return self.grids[id(recipe)]
+            self.grids[id(recipe)] = recipe.make(self.rows)
+        (scope, table), block = self.grids[id(recipe)]
+        if not (recipe.logs or logs):
+            return Factor(scope, table)
+        with np.errstate(all="ignore"):
+            if not recipe.logs:
+                return Factor(scope, np.log(table, dtype=float))
+            table = np.where(block.faulty().numpy(), 0, table) if block else table
+            table = np.nan_to_num(table, nan=-np.inf, neginf=-np.inf, posinf=1e4)
+            return Factor(scope, table if logs else np.exp(table))
 
     def marginal(self, scope: Scope, *, keep_cliques: bool = False) -> Eliminated:
         if scope not in self.found:
             recipes, order = self.engine.marginals[scope]
-            grids = [self._grid(recipe) for recipe in recipes]
-            factors = [grid.factor for grid, _ in grids]
-            for grid in (grid for grid, _ in grids if grid.block):
+            # No chance is above 1, so what underflows is negligible unless the total nearly does too.
+            for logs in (True,) if self.engine.densities else (False, True):
+                factors = [self._factor(recipe, logs) for recipe in recipes]
+                self.found[scope] = elimination.eliminate(
+                    factors, order.names, scope, logs=logs, keep_cliques=keep_cliques
+                )
+                if self.found[scope].log_z.min() > _NEAR_UNDERFLOW:
+                    break
+            for grid in [self.grids[id(recipe)] for recipe in recipes if self.grids[id(recipe)].block]:
                 own = grid.factor.scope
                 names = [name for name in (*order.names, *scope) if name not in own]
-                self.raise_if_reached(grid, elimination.eliminate(factors, names, own).table)
-            result = elimination.eliminate(factors, order.names, scope, keep_cliques=keep_cliques)
-            self.found[scope] = result._replace(log_z=result.log_z + sum(top for _, top in grids))
+                self.raise_if_reached(grid, elimination.eliminate(factors, names, own, logs=logs).table)
         return self.found[scope]
 
     def raise_if_reached(self, grid: Grid, chances: Array) -> None:

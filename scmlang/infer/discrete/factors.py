@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from scmlang import limits
 from scmlang.compile.evaluator import Evaluator
@@ -18,6 +19,7 @@ from scmlang.compile.plan import Plan, require_mechanism
 from scmlang.infer.columns import Array
 from scmlang.infer.discrete import coupling
 from scmlang.infer.discrete.elimination import Factor, Scope
+from scmlang.infer.inversion.points import SAME_POINT
 from scmlang.infer.network import Fact, Network
 from scmlang.infer.tally import CPU, Rows
 from scmlang.ir import algebra, build
@@ -44,7 +46,7 @@ from scmlang.ir.nodes import (
 )
 from scmlang.ir.program import depth_first
 from scmlang.ir.signatures import ROUNDING
-from scmlang.ir.types import REAL, counting
+from scmlang.ir.types import BOOL, REAL, counting
 
 _AXES = 28
 _LONG = 8
@@ -121,7 +123,9 @@ class Factors:
 
     def in_steps(self, node: Expr) -> Expr:
         """A long sum or test of finite values, by running totals, each of which is a small table."""
-        if isinstance(node, Lookup | Const | Ref) or (isinstance(node, Draw) and isinstance(node.dist.args[0], Lookup)):
+        if isinstance(node, Lookup | Const | Ref) or (
+            isinstance(node, Draw) and isinstance(node.dist.args[0], Lookup | Const)
+        ):
             return node
         if isinstance(node, Call) and node.function in ("and", "or") and len(node.args) > _LONG and not noises(node):
             return functools.reduce(
@@ -167,8 +171,8 @@ class Factors:
             body, own = self.hoisted(body, title), ()
         body = self.in_steps(body)
         if not own and not value.type.discrete:
-            gap = algebra.call("abs", algebra.minus(body, value))
-            body, value = algebra.call("<=", gap, algebra.slack(value, tolerance, tolerance)), algebra.TRUE
+            margins = (algebra.slack(value, *each) for each in (SAME_POINT, (tolerance, tolerance)))
+            body, value = Apply(BOOL, (algebra.minus(body, value), *margins), _matches), algebra.TRUE
         inputs = fact.variable.reads if fact.variable and body is fact.subject else reads(body)
         return Mechanism(body, value, title, own, self.scope(inputs))
 
@@ -207,6 +211,9 @@ class Factors:
             if not isinstance(value, Const | Supplied) or not value.type.levels:
                 return None
             known[axis] = value
+        if not known:
+            grid = Grid(Factor(tuple(scope), table[..., None]))
+            return Recipe(tuple(scope), lambda rows: grid)
         table = table.transpose(*(axis for axis in range(table.ndim) if axis not in known), *known)
 
         def make(rows: Rows) -> Grid:
@@ -272,6 +279,12 @@ def _probabilities(chance: Lookup | Const) -> Array | None:
         valid = rows.min() >= 0 and np.abs(totals - 1).max() <= ROUNDING and len(chance.args) <= _AXES
         cache["probabilities"] = (rows / totals).reshape(*chance.levels, -1) if valid else None
     return cache["probabilities"]
+
+
+def _matches(residual: Tensor, tight: Tensor, loose: Tensor) -> Tensor:
+    """Where some cells of a row's table match exactly, those that only come near do not count."""
+    exact, near = residual.abs() <= tight, residual.abs() <= loose
+    return near & (exact | ~exact.flatten(0, -2).any(0)) if exact.ndim > 1 else near
 
 
 def _first(like: Expr) -> Const:

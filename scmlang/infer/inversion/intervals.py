@@ -84,7 +84,7 @@ class Narrower:
         if divides:
             raise NotSymbolic
         factor = self.network.define(factor, bounds.guard)
-        vanishes, rising = call("==", factor, 0), call(">", factor, 0)
+        vanishes, rising = self.pivot.vanishes(factor), call(">", factor, 0)
         low, high = (over(end, when(vanishes, 1, factor)) for end in bounds[:2])
         inner = Bounds(
             when(rising, low, high), when(rising, high, low), bounds.guard, bounds.sharp and node.type.discrete

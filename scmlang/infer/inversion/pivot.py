@@ -12,7 +12,7 @@ from scmlang.ir import algebra, build
 from scmlang.ir.algebra import call, minus, plus, times
 from scmlang.ir.fold import scalar_value
 from scmlang.ir.linear import Terms, linear_terms
-from scmlang.ir.nodes import Dist, Draw, Expr, Noise, Product, Ref, Sum, reads, walk
+from scmlang.ir.nodes import Call, Dist, Draw, Expr, Noise, Product, Ref, Sum, reads, walk
 from scmlang.ir.program import depth_first
 from scmlang.ir.signatures import LOCATION_FAMILIES
 
@@ -175,6 +175,20 @@ class Pivot:
         for arg, divide in others:
             factor = algebra.over(factor, arg) if divide else times(factor, arg)
         return Scaled(node.args[at], factor, node.divides[at])
+
+    def vanishes(self, factor: Expr) -> Expr:
+        return algebra.FALSE if self._is_diffuse(factor, 6) else call("==", factor, 0)
+
+    def _is_diffuse(self, node: Expr, depth: int) -> bool:
+        """Whether it surely takes no one value with any probability."""
+        if not depth or not self.network.influence(node).smooth:
+            return False
+        node = self.network.opened(node)
+        if isinstance(node, Draw):
+            return not atoms(node.dist) and self._is_diffuse(node.ranks[0], depth - 1)
+        parts = (self._is_diffuse(arg, depth - 1) or bool(scalar_value(arg)) for arg in node.args)
+        smooth = isinstance(node, Sum | Product | Noise) or (isinstance(node, Call) and node.function in INCREASING)
+        return smooth and all(parts)
 
     def extreme(self, function: str, args: tuple[Expr, ...]) -> tuple[str, Expr, Expr]:
         """`min`, `max` or `clip` as a `min` or `max` of the argument that the pivot moves, and of another."""

@@ -39,6 +39,9 @@ class Inverse:
     others: tuple[tuple[Expr, Goal], ...] = ()
     """What stands in the pivot's place where it has no say, and what that would have to be."""
 
+    draw: tuple[Draw, Expr] | None = None
+    """The draw that was solved for, if there is just one, and its value."""
+
     def around(self, rebuild: Callable[[Expr], Expr]) -> Inverse:
         return replace(self, rest=self.rest and rebuild(self.rest))
 
@@ -73,8 +76,10 @@ class Inverter:
         """How many of its steps squeeze the range of values, or can stretch it without bound."""
 
     def invert(self, node: Expr, goal: Goal) -> Inverse:
-        if not self.pivot.moves(node):
+        if not self.network.influence(node).smooth & self.pivot.bit:
             return unsolved(node, goal)
+        if not self.pivot.moves(inner := self.network.opened(node)):
+            return unsolved(inner, goal)
         goal = goal._replace(value=self.network.define(goal.value, goal.guard))
         try:
             return self._by_rule(self.pivot.opened(node), goal)
@@ -126,7 +131,7 @@ class Inverter:
         score, log_density = measure("score", dist, value), measure("log_density", dist, value)
         if self.network.opened(rank) == self.pivot.noise:
             gap = call("abs", minus(value, build.draw(dist, algebra.ZERO)))
-            inverse = Inverse(score, plus(log_density, goal.log_slope), gap=gap)
+            inverse = Inverse(score, plus(log_density, goal.log_slope), gap=gap, draw=(node, value))
         else:
             inner = self._within(goal, negated(on_atom))
             held = self.network.define(call("clip", score, -1e6, 1e6), inner.guard)
@@ -140,7 +145,7 @@ class Inverter:
     def _product(self, node: Product, goal: Goal) -> Inverse:
         term, factor, divides = self.pivot.scaled(node)
         factor = self.network.define(factor, goal.guard)
-        vanishes = call("==", factor, 0)
+        vanishes = self.pivot.vanishes(factor)
         inner = self._within(goal, negated(vanishes))
         safe = when(vanishes, 1, factor)
         log_size = call("log", call("abs", safe))
@@ -174,9 +179,10 @@ class Inverter:
         function, first = node.function, node.args[0]
         self.strain += 1 + (function in ("tanh", "sigmoid"))
         if rule := INCREASING.get(function):
-            # A saturated value stands for the last number before it.
+            # A value that has rounded to an end of the range no longer says where it came from.
             inside = rule.inside(goal.value)
-            reachable = call("==", call("clip", goal.value, rule.low, rule.high), goal.value)
+            above = call(">=" if function == "sqrt" else ">", goal.value, rule.low)
+            reachable = call("and", above, call("<", goal.value, rule.high))
             inner = self._then(goal, rule.inverse(inside), plus(rule.log_slope(inside), algebra.log_of(reachable)))
             inverse = self.invert(first, inner).around(lambda own: call(function, own))
             return replace(inverse, gap=when(reachable, inverse.gap, call("abs", minus(goal.value, inside))))

@@ -13,17 +13,21 @@ from torch import Tensor
 from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.operations import as_number
 from scmlang.compile.plan import Plan
+from scmlang.errors import Unanswerable
 from scmlang.families import roots
 from scmlang.families.tails import normal_log_density
 from scmlang.infer.inversion.pivot import Pivot
 from scmlang.infer.tally import CPU, Effort
 from scmlang.ir import build
-from scmlang.ir.nodes import Const, Expr, Noise, Ref, Supplied, walk
+from scmlang.ir.nodes import Apply, Const, Expr, Noise, Ref, Supplied, walk
 from scmlang.ir.program import Variable, depth_first
 from scmlang.ir.types import REAL
 
 _UNKNOWN = "\x00unknown"
-_CENTRE, _REACH = 7.0, 38.0
+_CENTRE, _REACH, _FAR = 7.0, 38.0, 1e4
+_MOST_NESTED = 2048
+_FEW = 32
+"""So few distinct inputs can afford a finer and wider grid."""
 _BLOCK = 2**17
 _GOLDEN = (3 - math.sqrt(5)) / 2
 
@@ -36,9 +40,9 @@ class SearchTooCoarse(Exception):
 
 
 @functools.cache
-def _grid(fineness: int) -> Tensor:
+def _grid(fineness: int, far: bool) -> Tensor:
     centre = np.arange(-_CENTRE, _CENTRE, 1 / (14 * fineness))
-    tail = np.arange(_CENTRE, _REACH, 0.5 / fineness)
+    tail = np.concatenate([np.arange(_CENTRE, _REACH, 0.5 / fineness), np.geomspace(_REACH + 1, _FAR, 12 * far)])
     points = np.concatenate([-tail[:0:-1], centre, tail])
     # Uneven steps, so that no wave can keep step with them.
     return torch.from_numpy(points + np.random.default_rng(0).uniform(0, 0.6, len(points)) / (14 * fineness))
@@ -69,7 +73,9 @@ class RootSearch:
         output = network.name(node).name
         list(depth_first([output], needs))
         self.inputs = list(inputs)
-        nodes = (each for variable in variables.values() if variable.body for each in walk(variable.body))
+        nodes = [each for variable in variables.values() if variable.body for each in walk(variable.body)]
+        self.is_nested = any(isinstance(each, Apply) and isinstance(each.function, RootSearch) for each in nodes)
+        self._recent: dict[bytes, Tensor] = {}
         self.has_cases = any(each.type.discrete and not isinstance(each, Const) for each in nodes)
         self.names = [ref.name for ref in inputs.values()]
         self.plan = Plan(variables, [output], {_UNKNOWN, *self.names})
@@ -81,11 +87,25 @@ class RootSearch:
         key = functools.reduce(lambda key, row: (key ^ key >> 29) * 6364136223846793005 + row, table.view(torch.int64))
         distinct, which = key.unique(return_inverse=True)
         table = table[:, which.new_empty(len(distinct)).scatter_(0, which, torch.arange(len(which)))]
-        found = table.new_zeros((len(distinct), self.effort.root_slots, 3))
-        size = max(1, _BLOCK // len(_grid(self.effort.root_grid)))
-        for index in table[1].nonzero()[:, 0].split(size * 16):
-            found[index] = self._slots(table[:, index], size)
+        if len(distinct) > _FEW:
+            found = self._search(table, _grid(self.effort.root_grid, False))
+        elif (text := table.numpy().tobytes()) in (recent := self._recent):
+            found = recent[text]
+        else:
+            found = self._search(table, _grid(max(self.effort.root_grid, 32), True))
+            self._recent = {text: found}
         return found[which.reshape(wanted.shape), slot.long()]
+
+    def _search(self, table: Tensor, grid: Tensor) -> Tensor:
+        if self.is_nested and table.shape[1] > _MOST_NESTED:
+            raise Unanswerable(
+                f"the evidence on `{self.title}` needs one search for roots inside another, for too many units or draws"
+            )
+        found = table.new_zeros((table.shape[1], self.effort.root_slots, 3))
+        size = max(1, _BLOCK // len(grid))
+        for index in table[1].nonzero()[:, 0].split(size * 16):
+            found[index] = self._slots(table[:, index], grid, size) if len(index) else 0
+        return found
 
     def _residual(self, table: Tensor, score: Tensor) -> Tensor:
         """NaN where the mechanism has no value."""
@@ -95,14 +115,13 @@ class RootSearch:
         residual = (as_number(value) - table[0]).expand(block.batch)
         return residual.masked_fill(block.faulty(), math.nan) if block.faults else residual
 
-    def _slots(self, table: Tensor, size: int) -> Tensor:
-        grid, slots = _grid(self.effort.root_grid), self.effort.root_slots
+    def _slots(self, table: Tensor, grid: Tensor, size: int) -> Tensor:
+        slots = self.effort.root_slots
         values = torch.cat([self._residual(part[:, :, None], grid) for part in table.split(size, dim=1)])
-        top, bottom = values.nan_to_num(-math.inf).amax(1), values.nan_to_num(math.inf).amin(1)
-        flat = (top - bottom).abs() <= 1e-12 * (table[0].abs() + top.abs())
+        flat = _is_flat(values, table[0], grid)
         if flat.any() and not self.effort.flats:
             raise SearchTooCoarse(replace(self.effort, flats=True), self.title)
-        unit, score, log_weight = self._roots(table, values.masked_fill(flat[:, None], math.nan))
+        unit, score, log_weight = self._roots(table, grid, values.masked_fill(flat[:, None], math.nan))
         counts = torch.bincount(unit, minlength=len(values))[:, None]
         if counts.max() > slots:
             raise SearchTooCoarse(replace(self.effort, root_slots=8 * slots), self.title)
@@ -115,12 +134,15 @@ class RootSearch:
         scores = torch.cat([score, score.new_zeros(1)])[at]
         return torch.stack([scores, log_weights, (~flat[:, None]).double().expand_as(scores)], dim=-1)
 
-    def _roots(self, table: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _roots(self, table: Tensor, grid: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each root's unit, in order, and its score and log weight."""
-        grid = _grid(self.effort.root_grid)
         below, defined = values < 0, ~values.isnan()
         unit, cell = ((below[:, 1:] != below[:, :-1]) & defined[:, 1:] & defined[:, :-1]).nonzero(as_tuple=True)
-        brackets = [(unit, grid[cell], grid[cell + 1]), self._turns(table, values), self._edges(table, values, defined)]
+        brackets = [
+            (unit, grid[cell], grid[cell + 1]),
+            self._turns(table, grid, values),
+            self._edges(table, grid, values, defined),
+        ]
         unit, low, high = (torch.cat(part) for part in zip(*brackets, strict=True))
         order = unit.argsort(stable=True)
         unit, low, high, own = unit[order], low[order], high[order], table[:, unit[order]]
@@ -139,11 +161,13 @@ class RootSearch:
         # The sign also turns at a jump or a pole.
         true = (miss <= 1e-9 * (slope + own[0].abs())) & (miss <= torch.maximum(at_low.abs(), at_high.abs()))
         log_weight = normal_log_density(score) - torch.log(slope.clamp(min=1e-100))
+        near = score.abs() <= _REACH
+        true &= near | (torch.bincount(unit[true & near], minlength=table.shape[1])[unit] == 0)
         return unit[true], score[true], log_weight[true]
 
-    def _turns(self, table: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _turns(self, table: Tensor, grid: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Brackets for pairs of roots that lie between points of the grid, about a peak or a trough."""
-        grid, steps = _grid(self.effort.root_grid), values.diff()
+        steps = values.diff()
         turning = steps[:, 1:] * steps[:, :-1] < 0
         unit, cell = turning.nonzero(as_tuple=True)
         height, step = values[unit, cell + 1], steps[unit, cell]
@@ -168,9 +192,8 @@ class RootSearch:
         unit, cell, best = unit[crossed], cell[crossed], best[crossed]
         return unit.repeat(2), torch.cat([grid[cell], best]), torch.cat([best, grid[cell + 2]])
 
-    def _edges(self, table: Tensor, values: Tensor, defined: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _edges(self, table: Tensor, grid: Tensor, values: Tensor, defined: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Brackets for roots between the last point of the grid that has a value and the end of the domain."""
-        grid = _grid(self.effort.root_grid)
         unit, cell = (defined[:, 1:] != defined[:, :-1]).nonzero(as_tuple=True)
         last = cell + defined[unit, cell + 1]
         own, inside, outside = table[:, unit], grid[last], grid[2 * cell + 1 - last]
@@ -180,3 +203,15 @@ class RootSearch:
             inside, outside = torch.where(fine, middle, inside), torch.where(fine, outside, middle)
         crossed = (self._residual(own, inside) < 0) != (values[unit, last] < 0) if len(unit) else unit.bool()
         return unit[crossed], torch.minimum(inside, grid[last])[crossed], torch.maximum(inside, grid[last])[crossed]
+
+
+def _is_flat(residuals: Tensor, wanted: Tensor, grid: Tensor) -> Tensor:
+    """Whether the mechanism ignores the noise, but for rounding, or else holds the wanted value over a stretch."""
+    size = wanted.abs()[:, None]
+    holds = (residuals.diff().abs() <= 1e-14 * size) & (residuals[:, 1:].abs() <= 1e-13 * size)
+    central = residuals[:, grid.abs() < 4]
+    steps = central.diff()
+    spread = central.nan_to_num(-math.inf).amax(1) - central.nan_to_num(math.inf).amin(1)
+    jitters = (steps[:, 1:] * steps[:, :-1] <= 0).sum(1) * 4 > steps.isfinite().sum(1).clamp(min=4)
+    rounding = jitters & (spread <= 1e-8 * size[:, 0].clamp(min=1e-4))
+    return rounding | (holds[:, 2:] & holds[:, 1:-1] & holds[:, :-2]).any(1)

@@ -54,8 +54,9 @@ class Solver:
         self.network, self.effort = network, effort
         self.terms: list[Term] = []
         self.orders: list[Expr] = []
-        """Each is 1 where a fact took a density."""
+        """Each is 1 where a fact took a density, and a fraction where one needed the tolerance."""
         self.coins: dict[Noise, int] = {}
+        self.searches_each_draw = False
         self._flat_is_final = False
         self._events: deque[tuple[Fact, Expr, Expr, Expr]] = deque()
         self._fact: Fact
@@ -131,6 +132,8 @@ class Solver:
                 network.solve(pivot.noise, when(solved, inverse.score, successor))
                 self._weigh(inverse.log_weight, solved, inverse.gap)
                 self.orders.append(solved)
+                if inverse.draw and algebra.is_true(solved):
+                    network.drawn[inverse.draw[0]] = network.name(inverse.draw[1])
             guard = network.define(both(guard, negated(inverse.solved)))
             if rest is None or is_false(guard):
                 return
@@ -196,9 +199,10 @@ class Solver:
             raise Unanswerable(f"the mechanism of `{self.network.title}` cannot be undone for this evidence")
         # A smooth mechanism that ignores one of its noises is fixed by other facts.
         self._flat_is_final = not search.has_cases
+        self.searches_each_draw |= bool(self.network.free(goal.value, *search.inputs))
         args = (goal.value, self.coin(self.effort.root_slots), goal.guard, *search.inputs)
         found = self.network.name(Apply(REAL.shaped((3,)), args, search))
-        score, log_weight, steep = (build.call("index", found, build.number(at)) for at in range(3))
+        score, log_weight, steep = (self.network.name(build.call("index", found, build.number(at))) for at in range(3))
         if not self.effort.flats:
             return Inverse(score, plus(log_weight, goal.log_slope))
         return Inverse(score, plus(log_weight, goal.log_slope), call(">", steep, 0), node)
@@ -211,6 +215,9 @@ class Solver:
         if not self.network.influence(node).smooth:
             self._narrowed(node, Bounds(minus(value, margin), plus(value, margin), guard, sharp=False))
         residual = minus(value, node)
+        if self.network.free(node) and (relative, absolute) != SAME_POINT:
+            # Where some units match exactly, those that only come near do not count.
+            self.orders.append(times(0.25, both(guard, negated(near(node, value, *SAME_POINT)))))
         self._weigh(algebra.log_of(near(node, value, relative, absolute)), guard, call("abs", residual), residual)
 
     def _require(self, node: Expr, value: Expr, guard: Expr) -> None:
