@@ -131,8 +131,7 @@ class Mixture(Family):
 
     def _exact(self, score: Tensor) -> Tensor:
         # The overall quantile lies among the components' own.
-        rank = Rank(score)
-        rank.offset = lattice.PAST_HEAD
+        rank = Rank(score, lattice.PAST_HEAD)
         own = [each.quantile(rank).double() for each in self.components]
         low, high = functools.reduce(torch.minimum, own), functools.reduce(torch.maximum, own)
         residual = residual_of(self, score, score.shape)

@@ -20,8 +20,8 @@ class Rank(Elementwise):
     offset = 0
     """Where its first element stands in its stream of noise."""
 
-    def __init__(self, score: Tensor) -> None:
-        self.score = score
+    def __init__(self, score: Tensor, offset: int = 0) -> None:
+        self.score, self.offset = score, offset
 
     @lazy
     def lower(self) -> Tensor:

@@ -147,8 +147,8 @@ class Clouds:
             part = points[:, start : start + _BLOCK // 2]
             streams = NoiseStreams(seed, start, (part.shape[1],), CPU)
             for axis, noise in enumerate(noises):
-                rank = streams(noise)
-                if axis < len(strata) and isinstance(rank, UniformRank):
+                rank = streams.uniform(noise)
+                if axis < len(strata):
                     stratum = (torch.arange(start, start + part.shape[1]) >> sum(strata[:axis])) & (
                         2 ** strata[axis] - 1
                     )

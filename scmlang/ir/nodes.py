@@ -60,6 +60,8 @@ class Noise(Expr):
     slot: str
     coarse: bool
     """It picks among finitely many values, for which 32 random bits are enough."""
+    normal: bool = False
+    """Its declared family reads the score, which is cheaper to draw directly than through a uniform."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,8 @@ class Variable:
     listed_parents: tuple[str, ...] | None = None
     origin: str | None = None
     """For a variable that a rewrite made: the user's variable that it stands for."""
+    normal_rank: bool = False
+    """Its rank is drawn as a normal score, under any distribution that an intervention gives it."""
     scratch: bool = False
     """It holds a step of a calculation, which may be infinite."""
     span: Span | None = field(default=None, compare=False, repr=False)

@@ -105,6 +105,10 @@ SIGNATURES: dict[str, Signature] = {
 }
 
 FAMILY_NAMES = tuple(name for name in SIGNATURES if name not in ("Point", "Window"))
+SCORED_FAMILIES = frozenset(
+    ("Normal", "LogNormal", "StudentT", "Gamma", "Beta", "Chi2", "Poisson", "Binomial", "NegativeBinomial")
+)
+"""Their quantiles are worked out from the normal score."""
 LOCATION_FAMILIES = frozenset(("Normal", "Laplace", "Logistic", "Cauchy", "Gumbel", "StudentT"))
 """A change of `mean` or `loc` moves each unit by just that much."""
 

@@ -9,6 +9,7 @@ from scmlang.errors import did_you_mean
 from scmlang.ir import build
 from scmlang.ir.nodes import Const, Draw, Expr, Learned, Noise, Ref, noises, outcomes, walk
 from scmlang.ir.program import Role, Variable
+from scmlang.ir.signatures import SCORED_FAMILIES
 from scmlang.ir.types import BOOL, INT, POSITIVE, REAL, Type, labelled
 from scmlang.syntax import expressions, references
 from scmlang.syntax.scope import FreshNoise, Place, Scope, each
@@ -76,7 +77,8 @@ def variable(declaration: Declaration, written: Type | None) -> Variable:
             raise declaration.scope.error(declaration.target, f"the param `{name}` cannot be discrete", hint)
         body = Learned(type_, (body,) if body else (), name)
     span = declaration.scope.span(declaration.target)
-    return Variable(name, role, type_, body, ranked, written is not None, listed, span=span)
+    normal = ranked and body is not None and any(noise.normal for noise in noises(body))
+    return Variable(name, role, type_, body, ranked, written is not None, listed, normal_rank=normal, span=span)
 
 
 def _body(declaration: Declaration, mechanism: Tree, written: Type | None) -> Expr:
@@ -117,19 +119,23 @@ def _checked_body(
     if any(node.type.shape for node in walk(body)) or type_.shape:
         body = noise_by_component(body, type_.shape)
     drawn = declaration.mechanism and declaration.mechanism.data == "drawn"
-    return _one_rank(body, type_, typed, scope) if drawn else body
+    return _one_rank(body, type_, scope) if drawn else body
 
 
-def _one_rank(body: Expr, type_: Type, typed: bool, scope: Scope) -> Expr:
+def _one_rank(body: Expr, type_: Type, scope: Scope) -> Expr:
     draws = [end for end in outcomes(body) if isinstance(end, Draw)]
     for draw in draws:
         if draw.gumbel != draws[0].gumbel:
             hint = 'write coupling="gumbel" in every branch, or in none'
             raise scope.error(draw.span, "the branches of one variable must share one coupling", hint)
-    if typed or not type_.levels or not draws or draws[0].gumbel:
+    if not draws or draws[0].gumbel:
         return body
-    # Only now is it known that the rank picks among finitely many values.
-    return build.rewrite(body, lambda node: replace(node, coarse=True) if isinstance(node, Noise) else node)
+    # Only now is it known how the rank is best drawn.
+    coarse = bool(type_.levels)
+    normal = not coarse and all(draw.dist.family in SCORED_FAMILIES for draw in draws)
+    return build.rewrite(
+        body, lambda node: replace(node, coarse=coarse, normal=normal) if isinstance(node, Noise) else node
+    )
 
 
 def _may_read(ref: Ref, declaration: Declaration, listed: set[str]) -> None:

@@ -9,7 +9,7 @@ from scmlang.errors import did_you_mean, listing
 from scmlang.ir import build, signatures
 from scmlang.ir.nodes import Const, Dist, Expr
 from scmlang.ir.printer import show_type
-from scmlang.ir.signatures import FAMILY_NAMES, ROUNDING, SIGNATURES, Argument, is_vector_argument
+from scmlang.ir.signatures import FAMILY_NAMES, ROUNDING, SCORED_FAMILIES, SIGNATURES, Argument, is_vector_argument
 from scmlang.ir.types import Type, labelled
 from scmlang.syntax import expressions
 from scmlang.syntax.scope import Place, Scope, each
@@ -31,11 +31,11 @@ def draw(tree: Tree, scope: Scope, place: Place) -> Expr:
     rank = place.rank
     if rank is None:
         assert scope.noise
-        rank = scope.noise.take(coarse=bool(dist.type.levels))
+        rank = scope.noise.take(coarse=bool(dist.type.levels), normal=dist.family in SCORED_FAMILIES)
     ranks = [rank]
     if gumbel and dist.type.levels > 1:
         labels = dist.type.labels or range(dist.type.levels)
-        ranks = [replace(rank, slot=f"{rank.slot}/{label}", coarse=False) for label in labels]
+        ranks = [replace(rank, slot=f"{rank.slot}/{label}", coarse=False, normal=False) for label in labels]
     return build.draw(dist, *ranks, span=dist.span)
 
 

@@ -69,7 +69,9 @@ def _setting(tree: Tree, scope: Scope) -> Setting:
     place = Place(target.type if target.type.kind == "label" else None)
     if soft:
         gumbel = target.body is not None and any(isinstance(n, Draw) and n.gumbel for n in walk(target.body))
-        place = place._replace(rank=own_rank(target.name, target.type), gumbel=gumbel)
+        place = place._replace(
+            rank=replace(own_rank(target.name, target.type), normal=target.normal_rank), gumbel=gumbel
+        )
     inner = replace(scope, noise=None if soft else FreshNoise(target.name), in_expectation=True)
     value = expressions.check(value_tree, inner, place if symbol in ("=", "~") else Place())
     if symbol not in ("=", "~"):

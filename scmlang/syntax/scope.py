@@ -129,9 +129,9 @@ class FreshNoise:
     owner: str
     used: int = 0
 
-    def take(self, coarse: bool) -> Noise:
+    def take(self, coarse: bool, normal: bool) -> Noise:
         self.used += 1
-        return Noise(Type("real"), (), self.owner, str(self.used), coarse)
+        return Noise(Type("real"), (), self.owner, str(self.used), coarse, normal)
 
 
 class Place(NamedTuple):

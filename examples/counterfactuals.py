@@ -1,0 +1,19 @@
+"""From what was seen of each patient, what their risk would have been under another treatment plan."""
+
+from pathlib import Path
+
+import scmlang
+
+model = scmlang.load(Path(__file__).parent.parent / "models/time_varying.scm")
+
+# Frailty is never measured, and one visit's illness was not recorded.
+records = model.sample(200, seed=0).drop(columns=["frailty", "illness[3]"])
+
+risk = model.query("P(relapse{always})", records, per_unit=True, n=2048)
+print(f"{records['relapse'].mean():.1%} relapsed; had all been treated at every visit, {risk.value:.1%} would have")
+
+relapsed = records["relapse"] == 1
+print(
+    f"{(risk.units.iloc[:, 0][relapsed] < 0.5).sum()} of the {relapsed.sum()} would more likely than not have been spared"
+)
+print(*risk.notes)
