@@ -13,7 +13,6 @@ risk = model.query("P(relapse{always})", records, per_unit=True, n=2048)
 print(f"{records['relapse'].mean():.1%} relapsed; had all been treated at every visit, {risk.value:.1%} would have")
 
 relapsed = records["relapse"] == 1
-print(
-    f"{(risk.units.iloc[:, 0][relapsed] < 0.5).sum()} of the {relapsed.sum()} would more likely than not have been spared"
-)
+spared = relapsed & (risk.units.iloc[:, 0] < 0.5)
+print(f"{spared.sum()} of the {relapsed.sum()} would more likely than not have been spared")
 print(*risk.notes)

@@ -13,7 +13,7 @@ from torch import Tensor
 from scmlang.compile.tensors import rows_of, supplied
 from scmlang.errors import ScmError, unknown
 from scmlang.ir.printer import quote, show_name
-from scmlang.ir.program import Intervention, Setting, Variable
+from scmlang.ir.program import Intervention, Setting, Variable, Variables
 from scmlang.syntax.fragments import Fragments
 
 Action = str | Mapping[str, Any]
@@ -48,13 +48,39 @@ def _is_for_each_row(value: Any, variable: Variable) -> bool:
 
 
 def _rows(values: Any, variable: Variable) -> Tensor:
+    """Only a tensor gives labels by position."""
     if not variable.type.labels or isinstance(values, Tensor):
-        return rows_of(variable, values if isinstance(values, Tensor) else np.asarray(values))
-    code_of = {label: code for code, label in enumerate(variable.type.labels)}
-    labels = [str(value) for value in np.asarray(values).tolist()]
-    if (stray := next((label for label in labels if label not in code_of), None)) is not None:
-        raise unknown(f"label of `{variable.name}` called", stray, code_of)
-    return torch.tensor([code_of[label] for label in labels], dtype=torch.float64)
+        return rows_of(variable, values)
+    from scmlang.data import label_codes
+
+    return torch.from_numpy(label_codes(values, variable))
+
+
+def inputs(given: Any, variables: Variables) -> dict[str, Any]:
+    """A model's inputs, from a dict or a DataFrame."""
+    if given is None or isinstance(given, Mapping):
+        return {
+            name: _rows(values, variables[name]) if name in variables else values
+            for name, values in (given or {}).items()
+        }
+    from scmlang.data import DataInMemory
+
+    return DataInMemory(given, variables).by_variable(variables)
+
+
+def aligned(action: Action, data: Any) -> Action:
+    """A Series goes with the data's rows by its index."""
+    if not (isinstance(action, Mapping) and hasattr(data, "columns")):
+        return action
+    result = dict(action)
+    for name, values in action.items():
+        if hasattr(values, "reindex") and not values.index.equals(data.index):
+            if not (values.index.is_unique and data.index.isin(values.index).all()):
+                raise ScmError(
+                    f"the index of the values for `{name}` does not match the data's; to go by position, pass an array"
+                )
+            result[name] = values.reindex(data.index)
+    return result
 
 
 def intervention(

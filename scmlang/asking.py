@@ -83,7 +83,7 @@ def drawn(draws: Draws, table: DataInMemory, units: Units, count: int | None, *,
 
     buffer = draws.run(units, count or 1)
     if table.as_tensors:
-        return _tensors(draws, buffer.slots, count)
+        return _tensors(draws, buffer.slots, count) | (table.others if pass_through else {})
     source = table.frame if count is None else table.frame.iloc[np.repeat(np.arange(units.count), count)]
     frame = buffer.frame(source.index)
     others = [at for at in range(source.shape[1]) if at not in table.known] if pass_through else []

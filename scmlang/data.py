@@ -17,12 +17,12 @@ from torch import Tensor
 from scmlang.compile.tensors import rows_of
 from scmlang.errors import ScmError
 from scmlang.files import PathLike
-from scmlang.formats.cells import Array, BadCell, Cells, checked
+from scmlang.formats.cells import Array, BadCell, Cells, checked, is_plain
 from scmlang.formats.columns import SKIPPED, Schema, listed
 from scmlang.formats.reader import Piece, read_table
 from scmlang.infer import parallel
 from scmlang.infer.units import Units
-from scmlang.ir.program import Variables
+from scmlang.ir.program import Variable, Variables
 from scmlang.ir.types import Type, columns
 
 Given = str | Sequence[str] | None
@@ -66,6 +66,7 @@ class DataFile:
         self.headers = [
             f"_{at + 1}" if names and name == SKIPPED else name for at, name in enumerate(self.table.headers)
         ]
+        self.cells = Cells(self.table.separator)
         self.known = self.schema.match(self.headers, str(path))
         """The model's name for each column that it knows, by position."""
         self.evidence = [
@@ -79,7 +80,7 @@ class DataFile:
 
     def batches(self) -> Iterator[Batch]:
         place = {name: at for at, name in self.known.items()}
-        reader, first, types = Cells(self.table.separator), 0, self.schema.types
+        reader, first, types = self.cells, 0, self.schema.types
         for cells, lines in self._pieces:
 
             def label(row: int, first: int = first, lines: Array = lines) -> str:
@@ -98,6 +99,7 @@ class DataInMemory:
     def __init__(self, data: Any, variables: Variables, given: Given = None) -> None:
         self.schema = Schema(variables, given)
         self.as_tensors = isinstance(data, Mapping) and any(isinstance(values, Tensor) for values in data.values())
+        self.others = {name: own for name, own in data.items() if name not in variables} if self.as_tensors else {}
         codes: dict[str, Array] = {}
         if isinstance(data, str | os.PathLike):
             file = DataFile(data, variables, given)
@@ -123,6 +125,24 @@ class DataInMemory:
             for name in self.evidence
         }
         self.units = _units(decoders, types, len(data), 0, lambda row: f"row {data.index[row]}")
+
+    def by_variable(self, variables: Variables) -> dict[str, Array]:
+        """The values of each variable that has all its columns."""
+        known = self.units.columns
+        wanted = {name: columns(name, variable.type) for name, variable in variables.items()}
+        return {
+            name: np.stack([known[column] for column in own], axis=1).reshape(-1, *variables[name].type.shape)
+            for name, own in wanted.items()
+            if all(column in known for column in own)
+        }
+
+
+def label_codes(values: Any, variable: Variable) -> Array:
+    series = values if isinstance(values, pd.Series) else pd.Series(list(values))
+    try:
+        return _decoded(series, variable.type, Cells())
+    except BadCell as error:
+        raise ScmError(f"in the values of `{variable.name}`, {error}") from None
 
 
 def _from_mapping(data: Mapping[str, Any], variables: Variables) -> tuple[pd.DataFrame, dict[str, Array]]:
@@ -150,6 +170,8 @@ def _decoded(series: pd.Series, type_: Type, reader: Cells) -> Array:
         return series.to_numpy(np.float64) if plain else series.to_numpy(np.float64, na_value=np.nan)
     try:
         column = pa.array(series)
-    except pa.ArrowException:
+    except (pa.ArrowException, OverflowError):
+        column = None
+    if column is None or not is_plain(column.type):
         column = pa.array([None if pd.isna(cell) is True else str(cell) for cell in series], pa.string())
     return reader.decode(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column, type_)

@@ -152,7 +152,14 @@ class ProbabilisticModel(nn.Module):
             raise ScmError(f'output must be "sample" or "mean", not {output!r}')
         program, names = self.program, list(self.variables)
         return run_on_tensors(
-            program.variables, names, inputs or {}, self._tensors(), n, seed, program.applied, output == "mean"
+            program.variables,
+            names,
+            arguments.inputs(inputs, self._variables),
+            self._tensors(),
+            n,
+            seed,
+            program.applied,
+            output == "mean",
         )
 
     def query(
@@ -193,7 +200,9 @@ class ProbabilisticModel(nn.Module):
         such columns, and `draws` gives several rows for each.
         """
         actions = list(do) if isinstance(do, Sequence) and not isinstance(do, str) else [do]
-        action, tensors = arguments.intervention(actions, self._fragments, len(self.program.applied))
+        action, tensors = arguments.intervention(
+            [arguments.aligned(each, data) for each in actions], self._fragments, len(self.program.applied)
+        )
         action = with_values_in(action, tensors)
         table, units, effort, count = self._evidence(data, given, draws, tolerance, tensors)
         drawer = self._compiled().draws(action, tuple(table.evidence), (), effort).begin(answer_seed(seed))

@@ -271,3 +271,55 @@ def test_rows_that_are_alike_get_their_own_posterior():
     drawn = model.counterfactual(rows.drop(columns="u"), do="ban")
     for gene in (0, 1):
         assert stats.ks_2samp(*(frame["u"][rows["genotype"] == gene] for frame in (rows, drawn))).pvalue > 1e-3
+
+
+GRADES = scmlang.loads("g: {1, 2, 10} ~ Categorical(0.5, 0.3, 0.2)\ny = match g { 1: 5, 2: 6, 10: 7 }")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[2, 10], np.array([10.0, 2.0])[::-1], pd.Series([2, 10], dtype="category"), ["2", "10"], torch.tensor([1, 2])],
+)
+def test_only_a_tensor_gives_labels_by_position(values):
+    assert GRADES({"g": values})["y"].tolist() == [6, 7]
+    assert GRADES.do(g=values).sample()["y"].tolist() == [6, 7]
+
+
+def test_a_frame_can_be_the_input():
+    assert GRADES(pd.DataFrame({"g": [10, 1]}))["y"].tolist() == [7, 5]
+
+
+def test_a_series_goes_with_the_rows_by_its_index():
+    rows = GRADES.sample(3, seed=0)
+    assert GRADES.counterfactual(rows, do={"g": pd.Series([1, 2, 10], index=[2, 1, 0])})["y"].tolist() == [7, 6, 5]
+    with pytest.raises(scmlang.ScmError, match="index"):
+        GRADES.counterfactual(rows, do={"g": pd.Series([1, 2, 10], index=[5, 6, 7])})
+
+
+def test_tensors_keep_their_other_entries():
+    assert GRADES.counterfactual({"g": torch.tensor([0]), "id": ["a"]}, do="g = 2")["id"] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "column"),
+    [
+        ('"2020Q1", "2020Q2"', pd.period_range("2020Q1", periods=2, freq="Q")),
+        ('"(0, 1]", "(1, 2]"', pd.cut([0.5, 1.5], [0, 1, 2])),
+        ("0.1, 0.2", np.array([0.1, 0.2], np.float32)),
+    ],
+)
+def test_labels_come_in_any_dtype(labels, column):
+    model = scmlang.loads(f"g: {{{labels}}} ~ Categorical(0.25, 0.75)")
+    np.testing.assert_allclose(model.log_prob(pd.DataFrame({"g": column})), np.log([0.25, 0.75]))
+    with pytest.raises(scmlang.ScmError, match="not one of the labels"):
+        model.log_prob(pd.DataFrame({"g": [[1], [2]]}))
+
+
+def test_written_answers_can_be_read_back(cli, write, tmp_path):
+    model, data = (
+        write("m.scm", "x ~ Normal(0, 1)\ny ~ Normal(x, 1)\nquery r = E(y) / E(x)"),
+        write("d.csv", "x;y\n1,250;2,500\n0;1\n"),
+    )
+    assert cli("query", model, "--data", data, "-o", "-").out == "x,y,r,r stderr\n1.25,2.5,2,0\n0,1,,\n"
+    status, _, err = cli("run", model, "--data", write("d.csv", "n,n,x,y\na,b,1,2\n"), "-o", tmp_path / "o.parquet")
+    assert (status, "two columns named `n`" in err) == (2, True)

@@ -66,6 +66,10 @@ def beside_data(
                 return cells.take(rows) if repeats > 1 else cells
 
             old = [new[replaced[at]] if at in replaced else kept(cells) for at, cells in enumerate(batch.cells)]
+            for at, name in source.known.items() if source.cells.met_commas else ():
+                # Beside the answers' decimal points, the evidence's decimal commas could not be read back.
+                if at not in replaced and name in batch.units.columns and not source.schema.types[name].levels:
+                    old[at] = kept(writer.column(batch.units.columns[name], REAL).cast("string"))
             writer.write(writer.encode(old + [new[at] for at in added]))
 
         yield write

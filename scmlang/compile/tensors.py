@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,8 +29,8 @@ from scmlang.seeds import row_count, seed_or_fresh
 def rows_of(variable: Variable, values: Any) -> Tensor:
     """One value of a variable for each row, as float64. A label is given by its position."""
     try:
-        tensor = values.double() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64)
-    except (TypeError, ValueError, RuntimeError):
+        tensor = values.double() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float, order="C"))
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         raise ScmError(f"the values of `{variable.name}` must be a tensor or an array of numbers") from None
     shape = variable.type.shape
     if not shape and tensor.shape[1:] == (1,):

@@ -38,6 +38,13 @@ def _is_text(column: pa.Array) -> bool:
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
 
+def is_plain(kind: pa.DataType) -> bool:
+    """Whether it is text, numbers or truths."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    tests = ("string", "large_string", "integer", "floating", "decimal", "boolean", "null")
+    return any(getattr(pa.types, f"is_{test}")(kind) for test in tests)
+
+
 class Cells:
     """Decodes the columns of one table, which has one decimal mark throughout."""
 
@@ -45,7 +52,7 @@ class Cells:
         self.separator = separator
         self.marks: set[str] = set()
         """The decimal marks that cells have proved."""
-        self.assumed: str | None = None
+        self.met_commas = False
 
     def look_over(self, columns: Iterable[pa.Array]) -> None:
         """Learn the decimal mark from columns of numbers."""
@@ -61,12 +68,12 @@ class Cells:
                     self.marks.add(mark)
 
     def decode(self, column: pa.Array, type_: Type) -> Array:
+        if not is_plain(column.type) and not (type_.labels and pa.types.is_temporal(column.type)):
+            raise BadCell(0, f"expected {'labels' if type_.labels else 'numbers'}, but the column holds {column.type}")
         if type_.kind == "label" or pa.types.is_dictionary(column.type) or (type_.levels and _is_text(column)):
             return self._by_distinct(column, type_)
         if _is_text(column):
             return self._numbers(column)
-        if pa.types.is_temporal(column.type) or pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
-            raise BadCell(0, f"expected numbers, but the column holds {column.type}")
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
     def _by_distinct(self, column: pa.Array, type_: Type) -> Array:
@@ -78,7 +85,10 @@ class Cells:
         cells, values = coded.dictionary.take(used), np.full(len(coded.dictionary) + 1, np.nan)
         try:
             if type_.kind == "label":
-                read = _label_reader(type_)
+                read, cells = (
+                    _label_reader(type_),
+                    cells.cast(pa.string()) if pa.types.is_float32(cells.type) else cells,
+                )
                 values[used] = [read(at, cell) for at, cell in enumerate(cells.to_pylist())]
             else:
                 values[used] = self._numbers(cells) if _is_text(cells) else self.decode(cells, type_)
@@ -123,6 +133,7 @@ class Cells:
             )
         if point is None or (doubtful < 0 and not self.marks):
             return text
+        self.met_commas = True
         group = "," if point == "." else "."
         grouped = pc.match_substring_regex(text, _GROUPED.format(group=group, point=point))
         return pc.replace_substring(pc.if_else(grouped, pc.replace_substring(text, group, ""), text), point, ".")

@@ -7,6 +7,7 @@ import gzip
 import io
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, BinaryIO
@@ -123,6 +124,9 @@ class TableWriter:
 @contextmanager
 def writing_table(path: str, names: Sequence[str]) -> Iterator[TableWriter]:
     require_table_name(path)
+    if files.extension(path) == ".parquet" and len(set(names)) < len(names):
+        repeated = Counter(names).most_common(1)[0][0]
+        raise ScmError(f"Parquet cannot hold two columns named `{repeated}`; rename one, or write .csv")
     with nullcontext(sys.stdout.buffer) if path == STANDARD_OUTPUT else files.replacing(path) as file:
         writer = TableWriter(file, path, names)
         try:

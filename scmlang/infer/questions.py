@@ -202,7 +202,7 @@ def _combined(formula: Expr, estimates: Mapping[str, Estimate], units: int) -> t
         block.values[name] = torch.from_numpy(value[:, None] + nudges)
         unknown |= np.isnan(value)
     values = block.number(formula).expand(block.batch).masked_fill(block.faulty(), math.nan)
-    values = values.masked_fill(torch.from_numpy(unknown)[:, None], math.nan)
+    values = values.masked_fill(torch.from_numpy(unknown)[:, None] | values.isinf(), math.nan)
     return values[:, 0].numpy(), ((values - values[:, :1]).norm(dim=1) / _STEP).numpy()
 
 
