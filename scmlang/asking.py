@@ -17,7 +17,7 @@ from scmlang.infer.counterfactuals import Draws
 from scmlang.infer.expectations import sampler_of
 from scmlang.infer.questions import Answer, Questions, gathered
 from scmlang.infer.scene import Problems, Scene
-from scmlang.infer.tally import Effort, Tally
+from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
 from scmlang.ir.program import Variables
 from scmlang.ir.types import columns
@@ -129,11 +129,7 @@ def log_likelihood(
     scene = Scene(variables, table.evidence)
     scene.close()
     problems = Problems(scene, [], [], replace(effort, units=max(units.count, 1), per_unit=True), weigh=True)
-    rows = units.rows(seed)
-    parts = [
-        (index, problem.tally(rows[index], insist=False)) for index, problem in problems.over(units) if units.count
-    ]
-    tally = Tally.merged(units.count, parts) if parts else None
+    tally = problems.tally(units, seed, insist=False) if units.count else None
     log_z = tally.log_z.copy() if tally else np.zeros(0)
     if table.as_tensors:
         return torch.from_numpy(log_z)

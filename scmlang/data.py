@@ -69,9 +69,7 @@ class DataFile:
         self.cells = Cells(self.table.separator)
         self.known = self.schema.match(self.headers, str(path))
         """The model's name for each column that it knows, by position."""
-        self.evidence = [
-            name for name in self.schema.types if name in set(self.known.values()) and self.schema.is_evidence(name)
-        ]
+        self.evidence = self.schema.evidence(self.known)
         ahead = list(itertools.islice(self.table.pieces, 2))
         if not ahead:
             raise ScmError(f"{path} has no rows")
@@ -116,7 +114,7 @@ class DataInMemory:
         self.frame = data
         self.known = self.schema.match([str(name) for name in data.columns], "the data")
         series = {self.known[at]: column for at, (_, column) in enumerate(data.items()) if at in self.known}
-        self.evidence = [name for name in self.schema.types if name in series and self.schema.is_evidence(name)]
+        self.evidence = self.schema.evidence(self.known)
         reader, types = Cells(), self.schema.types
         decoders = {
             name: functools.partial(codes.__getitem__, name)

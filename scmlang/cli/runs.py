@@ -13,6 +13,7 @@ from scmlang.asking import draw_column
 from scmlang.cli import display, tables
 from scmlang.compile.modules import starting_parameters
 from scmlang.errors import ScmError, counted
+from scmlang.infer.abduction import ANCESTRAL
 from scmlang.infer.columns import column_names
 from scmlang.infer.counterfactuals import Draws
 from scmlang.infer.posterior_summary import PosteriorSummary
@@ -71,7 +72,7 @@ class Run:
         with ExitStack() as stack:
             writer = stack.enter_context(_writing(output, column_names(simulation.variables))) if output else None
             lines = simulation.summarise(rows, sampler, writer, stack.enter_context(display.progress(rows)))
-        return Result(rows, f"{counted(rows, 'unit')}, seed {self.seed}", "ancestral sampling", lines)
+        return Result(rows, f"{counted(rows, 'unit')}, seed {self.seed}", ANCESTRAL, lines)
 
     def on_facts(self, output: str | None) -> Result:
         effort = replace(self.effort, draws=None) if output else self.effort

@@ -51,7 +51,8 @@ def beside_data(
 
     if not types and (clash := set(names) & set(source.headers)):
         raise ScmError(f"{source.path} already has a column `{clash.pop()}`; rename it, or the query")
-    replaced = {at: names.index(name) for at, name in source.known.items() if types and name in names}
+    place = {name: at for at, name in enumerate(names)}
+    replaced = {at: place[name] for at, name in source.known.items() if types and name in place}
     added = sorted(set(range(len(names))) - set(replaced.values()))
     headers = [names[replaced[at]] if at in replaced else name for at, name in enumerate(source.headers)]
     with writing_table(path, headers + [names[at] for at in added]) as writer:

@@ -83,8 +83,10 @@ class Schema:
                 )
         return found
 
-    def is_evidence(self, name: str) -> bool:
-        return self.given is None or name in self.given
+    def evidence(self, matched: Mapping[int, str]) -> list[str]:
+        """Those of the matched columns that are evidence, in the model's order."""
+        present = set(matched.values())
+        return [name for name in self.types if name in present and (self.given is None or name in self.given)]
 
     def _refuse_misspellings(self, headers: Sequence[str], absent: Sequence[str], origin: str) -> None:
         candidates: Mapping[str, str] = {_plain(name): name for name in absent}

@@ -26,8 +26,8 @@ from scmlang.infer.network import Fact, Network, Observation
 from scmlang.infer.tally import CPU, INVERSION, Effort, Rows, Tally, Target, in_blocks
 from scmlang.infer.weights import NEGLIGIBLE, Weights
 from scmlang.ir import algebra
-from scmlang.ir.nodes import Expr, Noise, Ref, Supplied, reads
-from scmlang.ir.program import Variable, depth_first
+from scmlang.ir.nodes import Expr, Noise, Ref, Supplied
+from scmlang.ir.program import Variable
 from scmlang.ir.types import REAL
 
 ANCESTRAL, POSTERIOR = "ancestral sampling", "posterior sampling"
@@ -108,14 +108,9 @@ class Abduction:
         plain = cls(network, facts, targets, effort, exact)
         if plain.is_exact or any(exact) or len(plain.fresh) + len(plain.weights.noises) > 16:
             return plain
-        for roots in (
-            [*(each.subject for each in facts), *(each.value for each in targets)],
-            [each.subject for each in facts],
-        ):
-            names = depth_first(
-                (name for root in roots for name in reads(root)), lambda at: network.variables[at].reads
-            )
-            finite = [each for name in names if (each := network.variables[name]).noises and each.type.levels]
+        stated = [fact.subject for fact in facts]
+        for roots in ([*stated, *(target.value for target in targets)], stated):
+            finite = [each for each in network.ancestors(*roots) if each.noises and each.type.levels]
             if (
                 finite
                 and math.prod(each.type.levels for each in finite) <= _FEW_CASES
@@ -210,12 +205,15 @@ class Abduction:
             values = (as_number(value) for value in self._values(cloud.weights, rows, own, part.start, weight))
             return moments.partial(values, weight, part, tails=groups > 1)
 
-        method = self.method if cloud.groups == 1 else cloud.method
-        tally = moments.tally(list(parallel.in_order(reduce, slices)), cloud.log_z, cloud.order, groups, method)
+        partials = list(parallel.in_order(reduce, slices))
+        tally = moments.tally(partials, cloud.log_z, cloud.order, groups, self._method_of(cloud))
         tally.z_dev = tally.z_dev if cloud.groups > 1 else None
         tally.searched = np.full(len(rows), cloud.method == TEMPERING)
         self._explain(tally, rows, cloud)
         return tally
+
+    def _method_of(self, cloud: Cloud) -> str:
+        return self.method if cloud.groups == 1 else cloud.method
 
     def _explain(self, tally: Tally, rows: Rows, cloud: Cloud) -> None:
         for row in np.flatnonzero(tally.log_z == -np.inf)[:1]:
@@ -261,8 +259,9 @@ class Abduction:
         return in_blocks(rows, max(self.slice // max(count, self.clouds.draws), 1), work)
 
     def _likelihood(self, rows: Rows, cloud: Cloud) -> Tally:
-        method = self.method if cloud.groups == 1 else cloud.method
-        tally = Tally(cloud.log_z.numpy(), cloud.order.numpy(), engines=(method,), **_no_targets(len(cloud.rows)))
+        tally = Tally(
+            cloud.log_z.numpy(), cloud.order.numpy(), engines=(self._method_of(cloud),), **_no_targets(len(cloud.rows))
+        )
         self._explain(tally, rows, cloud)
         return tally
 

@@ -74,27 +74,24 @@ class Expectations:
         self._has_rows = bool(units.columns or units.supplied)
         self._gaps |= set(units.gaps)
         if not self.conditions or not self._has_rows:
-            tally = self._tally(self._plain, units, insist=True)
+            tally = self._plain.tally(units, self.seed, insist=True)
             own = pooling.equally_weighted(tally) if self._has_rows and self.effort.units > 16 else tally
             own = replace(own, log_z=np.zeros(units.count), order=np.zeros(units.count), z_dev=None)
         elif self._rows_decide(units):
-            self._tally(self._rows_alone[False], units, insist=True)
-            tally = self._tally(self._plain, units, insist=False)
+            self._rows_alone[False].tally(units, self.seed, insist=True)
+            tally = self._plain.tally(units, self.seed, insist=False)
             own = pooling.equally_weighted(tally)
         else:
-            base = self._tally(self._rows_alone[True], units, insist=True)
+            base = self._rows_alone[True].tally(units, self.seed, insist=True)
             searched = np.zeros(units.count, bool) if base.searched is None else base.searched
-            tally = self._tally(self._weighed, units, insist=False, easy=None if self.effort.per_unit else ~searched)
+            tally = self._weighed.tally(
+                units, self.seed, insist=False, easy=None if self.effort.per_unit else ~searched
+            )
             own = pooling.relative_to(tally, base)
         self.pools.append(pooling.pooled(own))
         if len(self.pools) > 64:
             self.pools = [self._pooled()]
         return tally
-
-    def _tally(self, problems: Problems, units: Units, insist: bool, easy: Array | None = None) -> Tally:
-        rows = replace(units.rows(self.seed), easy=easy)
-        parts = [(index, problem.tally(rows[index], insist=insist)) for index, problem in problems.over(units)]
-        return Tally.merged(units.count, parts)
 
     def _rows_decide(self, units: Units) -> bool:
         network, _ = self.scene.network([], lacking=units.gaps)
@@ -134,7 +131,7 @@ class Expectations:
         """An event that few draws met is measured by how much less likely the evidence is with it."""
         with suppress(ScmError):
             base, more = (
-                self._tally(Problems(self.scene, conditions, [], self.effort, weigh=True), Units(), insist=True)
+                Problems(self.scene, conditions, [], self.effort, weigh=True).tally(Units(), self.seed, insist=True)
                 for conditions in (self.conditions, [*self.conditions, (event, "the event")])
             )
             ratio = pooling.relative_to(more, base)

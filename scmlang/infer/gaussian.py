@@ -20,8 +20,7 @@ from scmlang.families.tails import normal_log_density, normal_lower
 from scmlang.infer.network import Fact, Network
 from scmlang.infer.tally import CPU, Effort, Rows, Tally, Target, in_blocks, mismatch
 from scmlang.ir import algebra
-from scmlang.ir.nodes import Call, Dist, Draw, Expr, Measure, Noise, Product, Ref, Select, Sum, Supplied, reads
-from scmlang.ir.program import depth_first
+from scmlang.ir.nodes import Call, Dist, Draw, Expr, Measure, Noise, Product, Ref, Select, Sum, Supplied
 
 NAME = "linear Gaussian"
 _DETERMINED = 1e-11
@@ -41,11 +40,9 @@ class _Form(IntEnum):
 class _Forms:
     def __init__(self, network: Network, roots: Iterable[Expr]) -> None:
         self.known: dict[str, _Form] = {}
-        names = (name for root in roots for name in reads(root))
-        for name in depth_first(names, lambda at: network.variables[at].reads):
-            variable = network.variables[name]
+        for variable in network.ancestors(*roots):
             form = self.of(variable.body) if variable.body else _Form.OTHER
-            self.known[name] = _Form.OTHER if form >= _Form.LINEAR and variable.type.kind != "real" else form
+            self.known[variable.name] = _Form.OTHER if form >= _Form.LINEAR and variable.type.kind != "real" else form
 
     def of(self, node: Expr) -> _Form:
         if isinstance(node, Ref):

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from scmlang.compile.plan import Plan, require_mechanism
 from scmlang.ir import algebra, build
 from scmlang.ir.fold import fold
-from scmlang.ir.nodes import Const, Draw, Expr, Noise, Ref, Select, Supplied
-from scmlang.ir.program import Variable, Variables, depth_first, unused_name
+from scmlang.ir.nodes import Const, Draw, Expr, Noise, Ref, Select, Supplied, reads
+from scmlang.ir.program import Variable, Variables, ancestry, depth_first, unused_name
 from scmlang.ir.types import REAL
 
 
@@ -27,6 +27,11 @@ class Fact(NamedTuple):
     """A row may lack the value."""
     stated_in: Expr | None = None
     """The subject before it was rewritten."""
+
+    @property
+    def title(self) -> str:
+        """What faults in its mechanism are reported under."""
+        return self.variable.title if self.variable else "the evidence"
 
     def rewritten(self, subject: Expr) -> Fact:
         if subject is self.subject:
@@ -70,8 +75,9 @@ class Network:
         vars(other).update((name, copy.copy(value)) for name, value in vars(self).items() if name != "as_stated")
         return other
 
-    def unsolved(self) -> Network:
-        return Network(self.variables)
+    def ancestors(self, *nodes: Expr) -> list[Variable]:
+        """The variables that these expressions read, however indirectly, in causal order."""
+        return ancestry(self.variables, (name for node in nodes for name in reads(node)))
 
     def pin(self, observations: Iterable[Observation]) -> list[Fact]:
         """From now on, what reads these variables reads their values. Their mechanisms become the facts."""
@@ -96,8 +102,8 @@ class Network:
     def fill_in(self, facts: Sequence[Fact]) -> tuple[list[Fact], dict[str, Expr]]:
         """Fold every known number into what reads it, so that branches not taken fall away."""
         known: dict[str, Expr] = {}
-        for name in depth_first(list(self.variables), lambda at: self.variables[at].reads):
-            variable = self.variables[name]
+        for variable in ancestry(self.variables, self.variables):
+            name = variable.name
             if variable.body and any(parent in known for parent in variable.reads):
                 variable = self.variables[name] = replace(variable, body=fold(variable.body, known))
             body = variable.body
@@ -117,11 +123,11 @@ class Network:
         """Call this after changing a mechanism."""
         self._influence.clear()
 
-    def define(self, value: Expr, guard: Expr = algebra.TRUE, *, scratch: bool = True) -> Expr:
+    def define(self, value: Expr, guard: Expr = algebra.TRUE) -> Expr:
         """A name for an expression, which is checked for range only where the guard holds."""
         if isinstance(value, Const | Ref):
             return value
-        return self.name(algebra.when(guard, value, 1), scratch=scratch)
+        return self.name(algebra.when(guard, value, 1))
 
     def name(self, value: Expr, *, scratch: bool = True) -> Ref:
         name = unused_name("", self.variables)

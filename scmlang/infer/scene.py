@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from scmlang.compile.tensors import is_per_row
 from scmlang.errors import ScmError
 from scmlang.infer.abduction import NeedsWholeRows
 from scmlang.infer.columns import Array
 from scmlang.infer.network import Fact, Network, Observation
 from scmlang.infer.problem import Problem
-from scmlang.infer.tally import Effort, Target
+from scmlang.infer.tally import Effort, Tally, Target
 from scmlang.infer.units import Units, data_key
 from scmlang.ir import algebra, build
 from scmlang.ir.nodes import Call, Cast, Const, Expr, Learned, Ref, Supplied
@@ -34,7 +35,7 @@ def with_values(variables: Variables, values: Mapping[str, Tensor]) -> Variables
     changed = {}
     for name, variable in variables.items():
         body = variable.body
-        if isinstance(body, Learned | Supplied) and body.key in values and "\x00" not in body.key:
+        if isinstance(body, Learned | Supplied) and body.key in values and not is_per_row(body.key):
             numbers = values[body.key].detach().double().flatten().tolist()
             if not all(map(variable.type.admits, numbers)):
                 raise ScmError(f"`{name}` must be {variable.type.meaning}, but it is {values[body.key].tolist()}")
@@ -47,7 +48,7 @@ def with_values_in(action: Intervention, values: Mapping[str, Tensor]) -> Interv
     """The intervention, with each tensor that is the same for all rows as a constant."""
     return tuple(
         replace(each, value=build.array(values[value.key].flatten().tolist(), value.type.shape))
-        if isinstance(value := each.value, Supplied) and "\x00" not in value.key
+        if isinstance(value := each.value, Supplied) and not is_per_row(value.key)
         else each
         for each in action
     )
@@ -145,6 +146,11 @@ class Problems:
         if len(self._known) < _KEPT_PROBLEMS:
             self._known[lacking, optional] = problem
         return problem
+
+    def tally(self, units: Units, seed: int, *, insist: bool, easy: Array | None = None) -> Tally:
+        rows = replace(units.rows(seed), easy=easy)
+        parts = [(index, problem.tally(rows[index], insist=insist)) for index, problem in self.over(units)]
+        return Tally.merged(units.count, parts)
 
     def over(self, units: Units) -> Iterator[tuple[Array | slice, Problem]]:
         patterns = list(units.patterns())

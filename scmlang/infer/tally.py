@@ -82,9 +82,9 @@ class Rows:
         text = repr((self.seed, int(self.ids[0]), *purpose))
         return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=12).digest())
 
-    def across(self, axes: int = 1) -> dict[str, Tensor]:
-        """The tensors, to broadcast over further axes after the rows'."""
-        return {key: each.reshape(len(each), *[1] * axes, *each.shape[1:]) for key, each in self.tensors.items()}
+    def across(self) -> dict[str, Tensor]:
+        """The tensors, to broadcast over an axis of draws after the rows'."""
+        return {key: each[:, None] for key, each in self.tensors.items()}
 
     def alike(self, keys: Iterable[str], most: int) -> list[Array]:
         """The positions of the rows that agree in these tensors, if there are at most so many kinds."""
@@ -96,10 +96,7 @@ class Rows:
             if len(values) > most or own.size > len(self):
                 return []
             kind = np.unique(kind * len(values) + own, return_inverse=True)[1]
-        kinds = (
-            np.split(np.argsort(kind, kind="stable"), np.cumsum(np.bincount(kind))[:-1]) if kind.max() < most else []
-        )
-        return sorted(kinds, key=lambda positions: positions[0])
+        return grouped(kind) if kind.max() < most else []
 
     def where(self, position: int) -> str:
         return f"{self.label(int(self.ids[position]))}: " if self.label else ""
@@ -133,6 +130,12 @@ class Rows:
         inputs = depth_first(roots, lambda at: stated[at].reads if at in stated and at not in network.pinned else ())
         named = [*(network.pinned[name] for name in inputs if name in network.pinned), *facts]
         return listing(filter(None, dict.fromkeys(self.stated(fact, position) for fact in named)), 16)
+
+
+def grouped(kind: Array) -> list[Array]:
+    """The positions of each of the kinds 0, 1, 2, ..., in the order in which they first occur."""
+    groups = np.split(np.argsort(kind, kind="stable"), np.cumsum(np.bincount(kind))[:-1])
+    return sorted(groups, key=lambda positions: positions[0])
 
 
 def impossible(network: Network, facts: Sequence[Fact], rows: Rows, position: int) -> str:

@@ -9,8 +9,8 @@ from scmlang.infer.network import Fact, Network
 from scmlang.infer.tally import Target
 from scmlang.ir import algebra
 from scmlang.ir.linear import linear_terms
-from scmlang.ir.nodes import Const, Draw, Expr, Noise, Ref, Sum, Supplied, noises, reads, walk
-from scmlang.ir.program import Variable, depth_first
+from scmlang.ir.nodes import Const, Draw, Expr, Noise, Ref, Sum, Supplied, noises, walk
+from scmlang.ir.program import Variable
 from scmlang.ir.signatures import LOCATION_FAMILIES
 
 Pairs = list[tuple[Expr, Expr]]
@@ -39,12 +39,11 @@ def tie_twins(network: Network, facts: Sequence[Fact]) -> list[Fact]:
 
 def couplings(network: Network, facts: Sequence[Fact], targets: Sequence[Target]) -> dict[str, bool]:
     """The discrete variables whose noise an answer reads in two worlds, and whether that is Gumbel noise."""
-    variables, found = network.variables, dict[str, bool]()
+    found: dict[str, bool] = {}
     terms = [term for each in targets for term in ([each.value] if each.spread else linear_terms(each.value)) if term]
     for together in [terms] if facts and len(terms) > 8 else ([term] for term in terms):
         roots = [*together, *(fact.subject for fact in facts)]
-        names = depth_first((name for root in roots for name in reads(root)), lambda at: variables[at].reads)
-        mechanisms = [*(variables[name] for name in names), *(fact.variable for fact in facts if fact.variable)]
+        mechanisms = [*network.ancestors(*roots), *(fact.variable for fact in facts if fact.variable)]
         readers: dict[Noise, set[str]] = {}
         for variable in mechanisms:
             for noise in variable.noises:

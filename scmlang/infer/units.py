@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from scmlang.infer.columns import Array
-from scmlang.infer.tally import Rows
+from scmlang.infer.tally import Rows, grouped
 
 
 def data_key(column: str) -> str:
@@ -44,13 +44,8 @@ class Units:
             return
         missing = np.stack([np.isnan(self.columns[name]) for name in self.gaps], axis=1)
         packed = np.packbits(missing, axis=1)
-        _, firsts, which = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
-        groups = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])
-        for at in np.argsort(firsts):
-            yield (
-                frozenset(name for name, lacks in zip(self.gaps, missing[firsts[at]], strict=True) if lacks),
-                groups[at],
-            )
+        for rows in grouped(np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_inverse=True)[1]):
+            yield frozenset(name for name, lacks in zip(self.gaps, missing[rows[0]], strict=True) if lacks), rows
 
     def __getitem__(self, span: slice) -> Units:
         start, stop, _ = span.indices(self.count)

@@ -16,8 +16,8 @@ from scmlang.compile.plan import Plan
 from scmlang.families.elementwise import lazy
 from scmlang.families.rank import Rank
 from scmlang.infer import parallel
-from scmlang.infer.inversion.solver import Solver
-from scmlang.infer.network import components
+from scmlang.infer.inversion.solver import Solver, Term
+from scmlang.infer.network import Network, components
 from scmlang.infer.tally import CPU, Rows, impossible, mismatch, value_in
 from scmlang.ir import algebra
 from scmlang.ir.nodes import Noise, Ref
@@ -44,7 +44,7 @@ class Weights:
     def __init__(self, solver: Solver, also: int = 0) -> None:
         """`also` is noise that no weight reads, but whose tails should be visited too."""
         self.network, self.terms, self.coins = solver.network, solver.terms, solver.coins
-        self.outputs = [self._named(at, term.log_weight) for at, term in enumerate(self.terms)]
+        self.outputs = [self._named(term) for term in self.terms]
         self.order = self.network.name(algebra.total(solver.orders))
         self.bits = self.network.free(self.order, *self.outputs) | also
         self.noises = sorted(self.network.members(self.bits), key=lambda noise: (noise.owner, noise.slot))
@@ -54,10 +54,9 @@ class Weights:
         self.is_costly = solver.searches_each_draw
         self.stretch = _STRETCH / math.sqrt(max(len(self.noises), 1))
 
-    def _named(self, position: int, value: algebra.Operand) -> Ref:
-        variable = self.terms[position].fact.variable
-        self.network.title = variable.title if variable else "the evidence"
-        return self.network.name(algebra.node(value))
+    def _named(self, term: Term) -> Ref:
+        self.network.title = term.fact.title
+        return self.network.name(term.log_weight)
 
     @lazy
     def _with_gaps(self) -> Plan:
@@ -134,8 +133,8 @@ class Weights:
                 return mismatch(self.network, [term.fact], row, 0, value_in(self.network, term.residual, row))
         failing = hopeless[:1] or [term for term, own in zip(self.terms, allowed, strict=True) if not own.all()]
         facts = list({id(term.fact): term.fact for term in self.terms}.values())
-        as_stated = self.network.unsolved()
-        groups = components(as_stated, facts)
+        # As the facts were stated: solving one hides the noise that it shares with another.
+        groups = components(Network(self.network.variables), facts)
         named = [fact for group in groups if any(term.fact in group.facts for term in failing) for fact in group.facts]
         if proven:
             return impossible(self.network, named, row, 0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from scmlang.ir import build
 from scmlang.ir.fold import fold, simplify
 from scmlang.ir.intervene import intervene
-from scmlang.ir.nodes import Const, Expr, Learned, Ref, reads
+from scmlang.ir.nodes import Const, Expr, Learned, Ref
 from scmlang.ir.program import Intervention, InWorld, Variable, Variables, depth_first, unused_name
 from scmlang.ir.tabulate import tabulate
 
@@ -130,12 +130,3 @@ class Worlds:
             value.name == name if isinstance(value, Ref) else value == self.value(name, self.actual)
             for name, value in values
         )
-
-    def define(self, title: str, value: Expr) -> Ref:
-        """A name in the joint model for an expression of it."""
-        if isinstance(value, Ref):
-            return value
-        assert all(name in self.joint for name in reads(value))
-        name = unused_name(title, self.joint)
-        self.joint[name] = Variable(name, "latent", value.type, value, origin=title, span=value.span)
-        return self.joint[name].ref

@@ -165,7 +165,7 @@ class Factors:
 
     def observed(self, fact: Fact, tolerance: float) -> Mechanism:
         body, value = fact.subject, fact.value or algebra.TRUE
-        title = fact.variable.title if fact.variable else "the evidence"
+        title = fact.title
         own = fact.variable.noises if fact.variable else noises(body)
         if own and not _is_one_draw(body):
             body, own = self.hoisted(body, title), ()

@@ -76,7 +76,7 @@ class Solver:
 
     def _turn_to(self, fact: Fact) -> None:
         self._fact = fact
-        self.network.title = fact.variable.title if fact.variable else "the evidence"
+        self.network.title = fact.title
 
     def coin(self, sides: int) -> Expr:
         """A fair choice, which can be sampled or enumerated."""
@@ -91,7 +91,7 @@ class Solver:
             self.terms.append(Term(self._fact, log_weight, when(guard, gap, 0), residual))
 
     def _stand_in(self, node: Expr, coin: Expr, guard: Expr) -> None:
-        self._weigh(algebra.node(math.log(node.type.levels)), guard)
+        self._weigh(algebra.node(math.log(coin.type.levels)), guard)
         self._events.append((self._fact, node, coin, guard))
 
     def enumerate(self, variable: Variable) -> None:
@@ -100,8 +100,7 @@ class Solver:
         self._turn_to(Fact(variable.body, None, "", variable))
         coin = self.coin(variable.type.levels)
         self.network.set_body(variable.name, coin)
-        self._weigh(algebra.node(math.log(variable.type.levels)), TRUE)
-        self._events.append((self._fact, variable.body, coin, TRUE))
+        self._stand_in(variable.body, coin, TRUE)
 
     def _pivots(self, node: Expr, among: int) -> Iterator[Pivot]:
         """The expression's own noise first, and then the nearest."""
