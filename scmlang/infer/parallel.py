@@ -15,6 +15,9 @@ import torch
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+_MOST_WORKERS = 8
+"""More of them spend their time waiting for the interpreter lock."""
+
 
 class _Cores:
     """Torch keeps a count for each thread, and a new thread starts from the last count that any thread set."""
@@ -31,7 +34,7 @@ def cores() -> int:
     if getattr(_Cores.inside, "now", False):
         return 1
     with _Cores.lock:
-        return _Cores.outside if _Cores.narrowed else torch.get_num_threads()
+        return min(_Cores.outside if _Cores.narrowed else torch.get_num_threads(), _MOST_WORKERS)
 
 
 @contextmanager
