@@ -48,8 +48,8 @@ def read(
 class Compiled:
     """A model's latest questions, ready to run again with other rows or another seed."""
 
-    def __init__(self, fragments: Fragments, variables: Variables) -> None:
-        self.fragments, self.variables = fragments, variables
+    def __init__(self, fragments: Fragments, variables: Variables, remarks: Sequence[str]) -> None:
+        self.fragments, self.variables, self.remarks = fragments, variables, remarks
         self.questions = functools.lru_cache(maxsize=16)(self._questions)
         self.draws = functools.lru_cache(maxsize=4)(functools.partial(Draws.of_world, variables))
 
@@ -68,7 +68,7 @@ def answer(
     query = questions.rows[0][0]
     size = max(2**19 // len(query.rows), 64)
     parts = [questions.add(units[start : start + size]) for start in range(0, units.count, size)]
-    result = gathered(query, questions.answers())
+    result = gathered(query, questions.answers(compiled.remarks))
     if not effort.per_unit:
         return result
     import pandas as pd

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from scmlang import arguments, asking
 from scmlang.arguments import Action
-from scmlang.compile.modules import Named, ParametricCPD, starting_parameters
+from scmlang.compile.modules import Named, ParametricCPD, as_stored, bound, starting_parameters, stored_nets
 from scmlang.compile.tensors import common_rows, is_per_row, run_on_tensors
 from scmlang.errors import ScmError, Source
 from scmlang.families.elementwise import lazy
 from scmlang.files import PathLike
-from scmlang.formats.models import read_model, write_model
+from scmlang.formats.models import read_model, with_numbers, with_weights, write_model
+from scmlang.formats.weights import fitted_nets, id_of
 from scmlang.infer.counterfactuals import Draws
 from scmlang.infer.questions import Answer
 from scmlang.infer.sampling import device_named
@@ -52,7 +53,7 @@ def loads(text: str, *, set: Mapping[str, Any] | None = None) -> ProbabilisticMo
     if not isinstance(text, str):
         raise ScmError(f"loads takes a model's text, not {type(text).__name__}; for a file, use load")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return ProbabilisticModel(read_program(Source("<text>", text), _overrides(set)))
+    return ProbabilisticModel(with_weights(read_program(Source("<text>", text), _overrides(set)), None))
 
 
 def _overrides(values: Mapping[str, Any] | None) -> list[Source]:
@@ -72,11 +73,14 @@ class ProbabilisticModel(nn.Module):
         self._variables = realize(program)
         self._supplied: dict[str, Tensor] = {**(base._supplied if base else {}), **(supplied or {})}
         self.params: Named[nn.Parameter] = base.params if base else Named(starting_parameters(program.variables))
+        self.nets: Named[nn.Module] = base.nets if base else Named(stored_nets(program))
         tensors = self._tensors()
 
         def cpd(name: str) -> ParametricCPD:
             kept = base.cpds[name] if base else None
-            return kept if kept and kept.holds_in(self._variables) else ParametricCPD(self._variables, name, tensors)
+            if kept and kept.holds_in(self._variables):
+                return kept
+            return ParametricCPD(self._variables, name, tensors, self.nets)
 
         self.cpds: Named[ParametricCPD] = Named({name: cpd(name) for name in self.variables})
 
@@ -98,7 +102,7 @@ class ProbabilisticModel(nn.Module):
 
     @lazy
     def _simulation(self) -> Simulation:
-        worlds = Worlds(self._variables)
+        worlds = Worlds(bound(self._variables, self.nets))
         return Simulation(worlds, [worlds.actual])
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -152,7 +156,7 @@ class ProbabilisticModel(nn.Module):
             raise ScmError(f'output must be "sample" or "mean", not {output!r}')
         program, names = self.program, list(self.variables)
         return run_on_tensors(
-            program.variables,
+            bound(program.variables, self.nets),
             names,
             arguments.inputs(inputs, self._variables),
             self._tensors(),
@@ -252,18 +256,24 @@ class ProbabilisticModel(nn.Module):
     def _compiled(self) -> asking.Compiled:
         """For the parameters' current values."""
         shared = {key: tensor for key, tensor in self._tensors().items() if not is_per_row(key)}
-        key = b"".join(tensor.detach().double().cpu().numpy().tobytes() for tensor in shared.values())
+        tensors = [*shared.values(), *self.nets.state_dict().values()]
+        key = b"".join(tensor.detach().double().cpu().numpy().tobytes() for tensor in tensors)
         if (compiled := self._latest.get(key)) is None:
             self._latest.clear()
-            variables = with_values(self._variables, shared) if shared else self._variables
-            compiled = self._latest[key] = asking.Compiled(self._fragments, variables)
+            variables = with_values(bound(self._variables, self.nets), shared)
+            compiled = self._latest[key] = asking.Compiled(self._fragments, variables, self.program.remarks)
         return compiled
 
     def save(self, path: PathLike) -> None:
         """Write a `.scm` file, with the parameters' current values and any intervention in force."""
         if self._supplied:
             raise ScmError("a model whose intervention holds a tensor cannot be saved")
-        write_model(self.program, path, self._moved_values())
+        write_model(self._as_it_stands(), path)
+
+    def _as_it_stands(self) -> Program:
+        nets = {node.key: (node, as_stored(node, self.nets[node.key])) for node in fitted_nets(self.program)}
+        moved = {key: net for key, (node, net) in nets.items() if id_of(net) != node.stored}
+        return with_numbers(self.program, self._moved_values(), moved)
 
     def _moved_values(self) -> dict[str, Const]:
         start = starting_parameters(self.program.variables)

@@ -47,6 +47,24 @@ class TwoNormals(stats.rv_continuous):
         return 0.3 * stats.norm.pdf(x, -4, 0.5) + 0.7 * stats.norm.pdf(x, 3, 2)
 
 
+class Sinh(stats.rv_continuous):
+    def _cdf(self, x, skew, tail):
+        return stats.norm.cdf(np.sinh((np.arcsinh(x) - skew) / tail))
+
+    def _sf(self, x, skew, tail):
+        return self._cdf(-x, -skew, tail)
+
+    def _pdf(self, x, skew, tail):
+        angle = (np.arcsinh(x) - skew) / tail
+        return stats.norm.pdf(np.sinh(angle)) * np.cosh(angle) / (tail * np.hypot(1, x))
+
+    def _ppf(self, q, skew, tail):
+        return np.sinh(tail * np.arcsinh(stats.norm.ppf(q)) + skew)
+
+    def _argcheck(self, skew, tail):
+        return tail > 0
+
+
 def table(masses):
     return stats.rv_discrete(values=(np.arange(len(masses)), masses / np.sum(masses)))
 
@@ -64,6 +82,8 @@ PLAIN = [
     ("StudentT", {"df": 3.5, "loc": 1, "scale": 2}, stats.t(3.5, 1, 2)),
     ("StudentT", {"df": 0.7, "loc": 0, "scale": 1}, stats.t(0.7)),
     ("StudentT", {"df": 1e6, "loc": 0, "scale": 1}, stats.t(1e6)),
+    ("SinhArcsinh", {"loc": 1, "scale": 2, "skew": 0, "tail": 1}, stats.norm(1, 2)),
+    ("SinhArcsinh", {"loc": 1, "scale": 2, "skew": 0.7, "tail": 1.6}, Sinh()(0.7, 1.6, 1, 2)),
     ("Exponential", {"rate": 4}, stats.expon(scale=0.25)),
     ("Exponential", {"scale": 4}, stats.expon(scale=4)),
     ("Gamma", {"shape": 2.5, "rate": 2}, stats.gamma(2.5, scale=0.5)),

@@ -24,7 +24,7 @@ def convert(
     options.protect_inputs(output, model)
     program = options.read(model, set_)
     if output == "-":
-        sys.stdout.write(model_text(program, {}))
+        sys.stdout.write(model_text(program))
     else:
         write_model(program, output)
         print(f"wrote {output}", file=sys.stderr)

@@ -57,14 +57,14 @@ def query(
 
     from scmlang import plots
     from scmlang.cli import tables
-    from scmlang.compile.modules import starting_parameters
+    from scmlang.compile.modules import bound, starting_parameters, stored_nets
     from scmlang.infer.questions import Questions
     from scmlang.infer.scene import with_values
     from scmlang.infer.tally import Effort
     from scmlang.infer.units import Units
 
     plots.require_picture_name(plot)
-    variables = with_values(realize(program), starting_parameters(program.variables))
+    variables = with_values(bound(realize(program), stored_nets(program)), starting_parameters(program.variables))
     effort = Effort.asked(draws, tolerance, per_unit=bool(output and data))
     source = tables.open_data(data, variables, given, columns)
     effort = replace(effort, units=source.rows_at_least if source else 1)
@@ -83,7 +83,7 @@ def query(
             advance(batch.units.count)
         if not source:
             questions.add(Units())
-        answers = questions.answers()
+        answers = questions.answers(program.remarks)
     if output and not source:
         tables.write_answers(output, answers)
     if plot:

@@ -87,6 +87,7 @@ def run(
         plots.plot_worlds(job.examples(f"do({', '.join(do or ())})"), plot)
     if not (do or observed or data or output):
         result = replace(result, **job.own_queries())
+    result = replace(result, notes=[*result.notes, *program.remarks])
     file = sys.stderr if output == "-" else sys.stdout
     if as_json:
         head = {

@@ -165,6 +165,8 @@ class Arithmetic(Block):
         array = self.number(node.args[0])
         if name == "index":
             return self._component(array, node)
+        if name == "flatten":
+            return array.flatten(-axes)
         if name == "dot":
             return operations.dot(array, self.number(node.args[1]), axes - 1)
         if name == "softmax":

@@ -16,8 +16,11 @@ from scmlang.ir.share import share
 
 
 def require_mechanism(variable: Variable) -> None:
+    if variable.unfitted and variable.body is None:
+        hint = "fit the model to data first, with `scmlang fit` or `query --fit`"
+        raise ModelError.at(variable.span, f"`{variable.title}` is not fitted yet", hint)
     if variable.body is None:
-        hint = "write one with `~` or `=`, or give its values as data"
+        hint = "write one with `~` or `=`, learn one with `scmlang fit`, or give its values as data"
         raise ModelError.at(variable.span, f"`{variable.title}` has no mechanism", hint)
 
 
@@ -69,7 +72,7 @@ class Plan:
     def tensors_on(self, device: torch.device, available: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for key, variable in self.tensors.items():
             if key not in available:
-                hint = f"give it one, as in `param {key} = 1` or `--set {key}=1`"
+                hint = f"fit it, or give it one, as in `param {key} = 1` or `--set {key}=1`"
                 raise ModelError.at(variable.span, f"the param `{key}` has no value", hint)
         return {key: available[key].to(device, torch.float64) for key in self.tensors}
 

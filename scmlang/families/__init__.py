@@ -17,10 +17,10 @@ from scmlang.families.composite import Mixture, Point, Truncated, Window
 from scmlang.families.counts import Binomial, NegativeBinomial, Poisson
 from scmlang.families.family import Family
 from scmlang.families.finite import Bernoulli, Categorical
-from scmlang.families.shaped import Beta, Chi2, Gamma, StudentT
+from scmlang.families.shaped import Beta, Chi2, Gamma, SinhArcsinh, StudentT
 
 _CLOSED_FORM = (Cauchy, Exponential, Gumbel, HalfNormal, Laplace, Logistic, LogNormal, Normal, RelaxedBernoulli)
-_CONTINUOUS = (*_CLOSED_FORM, Uniform, Weibull, Beta, Chi2, Gamma, StudentT)
+_CONTINUOUS = (*_CLOSED_FORM, Uniform, Weibull, Beta, Chi2, Gamma, SinhArcsinh, StudentT)
 _DISCRETE = (Bernoulli, Categorical, Binomial, NegativeBinomial, Poisson)
 
 FAMILIES: dict[str, type[Family]] = {

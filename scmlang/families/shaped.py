@@ -16,7 +16,7 @@ from scmlang.families.elementwise import patched, pick
 from scmlang.families.family import Continuous
 from scmlang.families.rank import Rank
 from scmlang.families.special import Array, scipy_special
-from scmlang.families.tails import BELOW_ONE, LOG_HALF, TINY, Tails, normal_score, symmetric_tails
+from scmlang.families.tails import BELOW_ONE, LOG_HALF, TINY, Tails, normal_log_density, normal_score, normal_tails, symmetric_tails
 
 _FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(10, 8, 8))
 
@@ -140,6 +140,47 @@ class Beta(Continuous):
 
     def expectation(self) -> Tensor:
         return self.a / (self.a + self.b)
+
+
+class SinhArcsinh(LocationScale):
+    """Jones and Pewsey's family: a normal score z becomes sinh(tail * asinh(z) + skew)."""
+
+    def __init__(self, loc: Tensor, scale: Tensor, skew: Tensor, tail: Tensor) -> None:
+        super().__init__(loc, scale)
+        self.skew, self.tail = skew, tail
+
+    def standard_quantile(self, rank: Rank) -> Tensor:
+        return torch.sinh(torch.addcmul(self.skew, _asinh(rank.score), self.tail))
+
+    def _angle(self, t: Tensor) -> Tensor:
+        return ((_asinh(t) - self.skew) / self.tail).clamp(-300, 300)
+
+    def score(self, x: Tensor) -> Tensor:
+        return torch.where(x.isinf(), x, torch.sinh(self._angle((x.nan_to_num(math.nan, 0, 0) - self.loc) / self.scale)))
+
+    def standard_tails(self, t: Tensor) -> Tails:
+        return normal_tails(torch.sinh(self._angle(t)))
+
+    def standard_log_density(self, t: Tensor) -> Tensor:
+        rising = torch.exp(self._angle(t))
+        falling = 1 / rising
+        slope = (rising + falling) / (2 * self.tail * torch.hypot(t.new_ones(()), t))
+        return normal_log_density((rising - falling) / 2) + torch.log(slope)
+
+    def expectation(self) -> Tensor:
+        # The trapezoid rule, which is exact to rounding for so smooth a function of the score.
+        angles = torch.linspace(0, 3.6, 73, dtype=torch.float64, device=self.tail.device)
+        weights = torch.exp(normal_log_density(torch.sinh(angles))) * torch.cosh(angles) * 0.1
+        weights[0] /= 2
+        spread = (torch.cosh(self.tail[..., None] * angles) * weights).sum(-1)
+        return self.loc + self.scale * torch.sinh(self.skew) * spread
+
+
+def _asinh(x: Tensor) -> Tensor:
+    """Torch's own is not vectorised."""
+    side = 1 - 2 * (x < 0).to(x.dtype)
+    size = x * side
+    return side * torch.log1p(size + size * (size / (1 + torch.hypot(x.new_ones(()), x))))
 
 
 class StudentT(LocationScale):

@@ -8,11 +8,14 @@ from dataclasses import replace
 from scmlang import files
 from scmlang.errors import ScmError, Source
 from scmlang.files import PathLike
+from scmlang.formats import weights
 from scmlang.formats.bif import read_bif
-from scmlang.ir.nodes import Const, Learned
-from scmlang.ir.printer import show, show_intervention, show_program
-from scmlang.ir.program import Program
+from scmlang.formats.numbers import write_values
+from scmlang.ir.nodes import Const
+from scmlang.ir.printer import show_intervention, show_program
+from scmlang.ir.program import Program, StoredNet
 from scmlang.syntax.checker import read_program
+from scmlang.syntax.editing import Editor, spelt_out
 
 _READERS = {".bif": read_bif}
 _NOT_MODELS = (".csv", ".tsv", ".parquet", ".xlsx", ".net", ".xdsl", ".xml", ".bifxml", ".xmlbif", ".json")
@@ -24,44 +27,48 @@ def read_model(path: PathLike, overrides: Sequence[Source] = ()) -> Program:
         raise ScmError(f"cannot read {path} as a model: models are .scm or .bif files")
     source = files.read_source(path)
     if extension not in _READERS:
-        return read_program(source, overrides)
+        return with_weights(read_program(source, overrides), path)
     if overrides:
         raise ScmError(f"{path} has no params or consts to set; to intervene on a variable, use --do")
     return _READERS[extension](source)
 
 
-def write_model(program: Program, path: PathLike, values: Mapping[str, Const] | None = None) -> None:
+def with_weights(program: Program, path: PathLike | None) -> Program:
+    return replace(program, stored=weights.read_beside(program, path))
+
+
+def write_model(program: Program, path: PathLike) -> None:
+    require_model_name(path)
+    if not program.stored:
+        files.write_bytes(path, model_text(program).encode())
+        return
+    weights.write_pair(path, model_text(program, weights.path_beside(path).name), program.stored)
+
+
+def require_model_name(path: PathLike) -> None:
     if files.extension(path) != ".scm":
         raise ScmError(f"cannot write a model as {path}: use the extension .scm")
-    files.write_bytes(path, model_text(program, values or {}).encode())
 
 
-def model_text(program: Program, values: Mapping[str, Const]) -> str:
-    """The text as it was written, as far as it can be, with the params' new values and each `do` since."""
-    variables = dict(program.variables)
-    for name, value in values.items():
-        variables[name] = replace(variables[name], body=Learned(variables[name].type, (value,), name))
-    text = _with_values(program, values)
-    if text is None:
-        return show_program(replace(program, variables=variables))
+def model_text(program: Program, weights_file: str | None = None) -> str:
+    """The text as it was written, with each value set and each `do` since."""
+    if program.source is None:
+        return show_program(program)
+    editor = Editor(spelt_out(program) if program.overrides else program)
+    if weights_file or (program.weights_file and not program.stored):
+        editor.set_remarks("weights", filter(None, [weights_file]))
+    text = editor.text()
     later = program.applied[program.applied_in_source :]
     ending = "\n" if text.endswith("\n") else "\n\n"
     return text + "".join(f"{ending * (not at)}do {show_intervention(each)}\n" for at, each in enumerate(later))
 
 
-def _with_values(program: Program, values: Mapping[str, Const]) -> str | None:
-    if program.source is None:
-        return None
-    edits = {}
-    declared_at = [variable.span for variable in program.variables.values()]
-    for name, value in values.items():
-        variable = program.variables[name]
-        span = variable.body.args[0].span if variable.body and variable.body.args else None
-        # In a loop, one place in the text stands for several params.
-        if span is None or declared_at.count(variable.span) > 1 or variable.type.shape:
-            return None
-        edits[span.start, span.end] = show(value)
-    text = program.source.text
-    for (start, end), value_text in sorted(edits.items(), reverse=True):
-        text = text[:start] + value_text + text[end:]
-    return text
+def with_numbers(program: Program, values: Mapping[str, Const], nets: Mapping[str, StoredNet]) -> Program:
+    """The program with these values of params and blanks, and these networks, each by key, written in."""
+    if not (values or nets):
+        return program
+    editor, ids = Editor(spelt_out(program)), {key: weights.id_of(net) for key, net in nets.items()}
+    write_values(editor, values, ids)
+    written, known = editor.checked(), {**program.stored, **{ids[key]: net for key, net in nets.items()}}
+    stored = {node.stored: known[node.stored] for node in weights.fitted_nets(written) if node.stored}
+    return replace(written, stored=stored, applied=program.applied)

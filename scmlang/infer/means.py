@@ -5,9 +5,10 @@ from __future__ import annotations
 from scmlang.infer.network import Network
 from scmlang.ir import algebra, build
 from scmlang.ir.fold import scalar_value
-from scmlang.ir.nodes import Draw, Expr, Noise, Product, Ref, Select, Sum
+from scmlang.ir.nodes import Dist, Draw, Expr, Noise, Product, Ref, Select, Sum
+from scmlang.ir.signatures import LOCATION_FAMILIES
 
-_NO_FORMULA = ("Cauchy", "RelaxedBernoulli", "Mixture", "Truncated")
+_NO_FORMULA = ("Cauchy", "RelaxedBernoulli", "Truncated")
 _DEPTH = 200
 
 
@@ -61,10 +62,17 @@ class Means:
             spread = algebra.times(named["sd"], self.of(rank, kept, depth))
             return algebra.plus(self.of(named["mean"], kept, depth), spread)
         untouched = isinstance(rank, Noise) and not network.is_solved(rank)
-        if not untouched or network.free(rank) & (kept | network.free(dist)) or dist.family in _NO_FORMULA:
-            return node
-        if dist.family == "StudentT" and not (scalar_value(named["df"]) or 0) > 1:
+        if not untouched or network.free(rank) & (kept | network.free(dist)) or not _has_formula(dist):
             return node
         if dist.family in ("Laplace", "Logistic", "StudentT") and (scalar_value(named["scale"]) or 0) > 0:
             return self.of(named["loc"], kept, depth)
+        if dist.family in LOCATION_FAMILIES and "loc" in named and network.free(named["loc"]):
+            centred = algebra.family(dist.family, **named | {"loc": algebra.ZERO})
+            return algebra.plus(self.of(named["loc"], kept, depth), algebra.measure("expectation", centred))
         return algebra.measure("expectation", dist)
+
+
+def _has_formula(dist: Dist) -> bool:
+    if dist.family == "StudentT":
+        return (scalar_value(dist.named["df"]) or 0) > 1
+    return dist.family not in _NO_FORMULA and all(_has_formula(arg) for arg in dist.args if isinstance(arg, Dist))

@@ -6,7 +6,7 @@ import copy
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,9 @@ class Answer:
     units: Any = field(default=None, repr=False, compare=False)
     """With `per_unit`, a DataFrame of each unit's answer and its error."""
 
+    interval: Any = None
+    """After a fit, the ends of a 95% interval for the uncertainty that the data leave."""
+
     def __float__(self) -> float:
         return float(self.value)
 
@@ -57,7 +60,8 @@ class Answer:
         if self.rows:
             return "\n".join(map(repr, self.rows))
         error = f" ± {self.stderr:.2g}" if self.method != "exact" else ""
-        return "\n  ".join([f"{self.title} = {self.value:.6g}{error} ({self.method})", *self.notes])
+        interval = ", 95% interval {:.4g} to {:.4g}".format(*self.interval) if self.interval else ""
+        return "\n  ".join([f"{self.title} = {self.value:.6g}{error} ({self.method}){interval}", *self.notes])
 
     @property
     def title(self) -> str:
@@ -136,8 +140,8 @@ class Questions:
             for formula in self.formulas
         )
 
-    def answers(self) -> list[Answer]:
-        """One for each row of each query."""
+    def answers(self, remarks: Sequence[str] = ()) -> list[Answer]:
+        """One for each row of each query, with the remarks among its notes."""
         results = [part.result() for part in self.parts]
         answers = []
         for (query, row), formula in zip(self.rows, self.formulas, strict=True):
@@ -146,7 +150,8 @@ class Questions:
                 part, position, variance = self.sources[name]
                 estimates[name] = results[part][position][variance]
                 coupled |= self.parts[part].coupled([position])
-            answers.append(self._answer(query, row, formula, estimates, coupled))
+            answer = self._answer(query, row, formula, estimates, coupled)
+            answers.append(replace(answer, notes=(*answer.notes, *remarks)) if remarks else answer)
         return answers
 
     def _answer(

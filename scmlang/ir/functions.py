@@ -101,6 +101,7 @@ CALLABLE: dict[str, Function] = {
     "softmax": Function(1, 1, _always(REAL), None),
     "sum": Function(1, 1, lambda types: arithmetic(types).shaped(()), None),
     "dot": Function(2, 2, _dot, None),
+    "flatten": Function(1, 1, lambda types: types[0].shaped((types[0].size,)), None),
 }
 
 FUNCTIONS: dict[str, Function] = {

@@ -40,9 +40,23 @@ class Ref(Expr):
 
 @dataclass(frozen=True, slots=True)
 class Learned(Expr):
-    """The current value of a trainable tensor. Its one argument, if any, is the value it starts from."""
+    """The current value of a trainable tensor. Its one argument, if any, is the value it starts from.
+
+    It is a param's whole body, or a blank inside a mechanism: a `?` or a coefficient of `linear`.
+    """
 
     key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Net(Expr):
+    """A trainable network of its arguments."""
+
+    kind: str
+    key: str
+    hidden: tuple[int, ...]
+    stored: str | None
+    """The id of its weights, once it is fitted."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from scmlang.ir.nodes import (
     Expr,
     Learned,
     Match,
+    Net,
     Product,
     Ref,
     Select,
@@ -91,6 +92,12 @@ def _printed(node: Expr) -> Printed:
             return show_name(node.name.partition("\x00")[0]), _ATOM
         case Cast() | Learned() if node.args:
             return _printed(node.args[0])
+        case Learned():
+            return "?", _ATOM
+        case Net():
+            options = [f"hidden={list(node.hidden)}"] * bool(node.hidden)
+            options += [f"id={quote(node.stored)}"] if node.stored else []
+            return f"{node.kind}({', '.join([*map(show, node.args), *options])})", _ATOM
         case Supplied():
             return "<a value for each row>", _ATOM
         case Undefined():
@@ -134,11 +141,15 @@ def _nested(values: Sequence[float], shape: Shape) -> str:
 def _sum(node: Sum) -> Printed:
     if node.weights == (-1,):
         return "-" + show(node.args[0], _UNARY), _UNARY
+    return show_sum(node), _SUM
+
+
+def show_sum(node: Sum, after_sign: str = " ") -> str:
     parts = []
     for term, weight in zip(node.args, node.weights, strict=True):
         scaled = show(term, _PRODUCT) if abs(weight) == 1 else f"{show_number(abs(weight))} * {show(term, _UNARY)}"
-        parts += ["-" if weight < 0 else "+", scaled]
-    return " ".join(parts).removeprefix("+ "), _SUM
+        parts.append(("-" if weight < 0 else "+") + (after_sign if parts else "") + scaled)
+    return " ".join(parts).removeprefix("+")
 
 
 def _call(node: Call) -> Printed:
@@ -219,7 +230,7 @@ def show_variable(variable: Variable) -> str:
     if variable.typed:
         text += f": {show_type(variable.type)}"
     body = variable.body
-    if body is None or (isinstance(body, Learned) and not body.args):
+    if body is None or (variable.constant and isinstance(body, Learned) and not body.args):
         return text
     return f"{text} {'~' if variable.ranked else '='} {show(body)}"
 

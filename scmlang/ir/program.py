@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from scmlang.errors import ModelError, Source, Span, listing
 from scmlang.ir import nodes
-from scmlang.ir.nodes import Expr, Noise, Ref
+from scmlang.ir.nodes import Expr, Learned, Net, Noise, Ref
 from scmlang.ir.types import Type
 
 Role = Literal["endogenous", "latent", "exogenous", "param", "const"]
@@ -34,7 +34,15 @@ class Variable:
     """Its rank is drawn as a normal score, under any distribution that an intervention gives it."""
     scratch: bool = False
     """It holds a step of a calculation, which may be infinite."""
+    unfitted: bool = False
+    """Its mechanism has blanks, and was taken away so that it cannot run."""
     span: Span | None = field(default=None, compare=False, repr=False)
+
+    @cached_property
+    def learned(self) -> tuple[Learned | Net, ...]:
+        """The blanks and the networks in its mechanism."""
+        own = nodes.walk(self.body) if self.body and not self.constant else ()
+        return tuple(node for node in own if type(node) is Learned or type(node) is Net)
 
     @cached_property
     def lowerings(self) -> dict[tuple[Expr, ...], Variable]:
@@ -125,6 +133,12 @@ class Query:
     rows: tuple[QueryRow, ...]
 
 
+class StoredNet(NamedTuple):
+    layout: str
+    """The kind, inputs and output that it was fitted for."""
+    arrays: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Program:
     variables: Variables
@@ -137,6 +151,13 @@ class Program:
     source: Source | None = field(default=None, compare=False, repr=False)
     """The `.scm` text that it was read from."""
     applied_in_source: int = field(default=0, compare=False, repr=False)
+    overrides: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The text of each value that was given in place of the source's."""
+    remarks: tuple[str, ...] = ()
+    """What `fit` wants every answer to say."""
+    weights_file: tuple[str, Span] | None = field(default=None, compare=False, repr=False)
+    stored: Mapping[str, StoredNet] = field(default_factory=dict, compare=False, repr=False)
+    """The fitted networks, by id."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return self

@@ -10,7 +10,7 @@ from scmlang.errors import Unanswerable
 from scmlang.ir import algebra, build
 from scmlang.ir.fold import simplify
 from scmlang.ir.functions import FUNCTIONS
-from scmlang.ir.nodes import Call, Cast, Const, Dist, Draw, Expr, Lookup, Noise, Product, Ref, Select, Sum, Table, walk
+from scmlang.ir.nodes import Apply, Call, Cast, Const, Dist, Draw, Expr, Lookup, Net, Noise, Product, Ref, Select, Sum, Table, walk
 from scmlang.ir.program import Variable, Variables, depth_first
 from scmlang.ir.signatures import is_vector_argument
 from scmlang.ir.types import columns, counting
@@ -75,12 +75,21 @@ class Scalars:
                 return self._whole_array_call(node)
             case Dist():
                 return self._dists(node)
+            case Net() | Apply():
+                return _indexed(replace(node, args=tuple(self._whole(arg) for arg in node.args)))
             case _ if not node.args:
                 return _indexed(node)
         same_rule = isinstance(node, Sum | Product | Call | Select | Draw)
         blank = node if same_rule else replace(node, type=type_)
         rows = zip(*(self._spread(arg, size) for arg in node.args), strict=True)
         return [simplify(build.with_args(blank, args)) for args in rows]
+
+    def _whole(self, node: Expr) -> Expr:
+        """The array, put together from its components."""
+        parts = self._components(node)
+        for width in reversed(node.type.shape):
+            parts = [build.vector(row) for row in _rows(parts, width)]
+        return parts[0]
 
     def _dists(self, node: Dist) -> list[Expr]:
         size = node.type.size
@@ -98,6 +107,8 @@ class Scalars:
         if node.function == "vector":
             return [part for arg in node.args for part in self._spread(arg, node.type.size // len(node.args))]
         whole, shape = self._components(node.args[0]), node.args[0].type.shape
+        if node.function == "flatten":
+            return whole
         if node.function == "sum":
             return [algebra.total(whole)]
         if node.function == "index":

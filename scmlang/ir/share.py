@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from scmlang.ir import build
-from scmlang.ir.nodes import Call, Expr, Measure, Product, Select, Sum
+from scmlang.ir.nodes import Apply, Call, Expr, Measure, Product, Select, Sum
 from scmlang.ir.program import Variable
 
 
 def _is_costly(node: Expr) -> bool:
     if isinstance(node, Sum | Product):
         return len(node.args) > 2
-    return isinstance(node, Measure) or (isinstance(node, Call) and node.function not in ("vector", "index"))
+    return isinstance(node, Measure | Apply) or (isinstance(node, Call) and node.function not in ("vector", "index"))
 
 
 def _always_evaluated(node: Expr) -> Sequence[Expr]:

@@ -83,6 +83,9 @@ SIGNATURES: dict[str, Signature] = {
     "Cauchy": _LOCATION_SCALE,
     "Gumbel": _LOCATION_SCALE,
     "StudentT": _family(REAL, _given(df=ABOVE_ZERO), _given(0, loc=FINITE), _given(1, scale=ABOVE_ZERO)),
+    "SinhArcsinh": _family(
+        REAL, _given(loc=FINITE), _given(scale=ABOVE_ZERO), _named(skew=FINITE), _named(tail=ABOVE_ZERO)
+    ),
     "Exponential": _family(POSITIVE, _RATE_OR_SCALE),
     "Gamma": _family(POSITIVE, _given(shape=ABOVE_ZERO), _RATE_OR_SCALE),
     "Weibull": _family(POSITIVE, _named(shape=ABOVE_ZERO), _named(scale=ABOVE_ZERO)),
@@ -106,10 +109,10 @@ SIGNATURES: dict[str, Signature] = {
 
 FAMILY_NAMES = tuple(name for name in SIGNATURES if name not in ("Point", "Window"))
 SCORED_FAMILIES = frozenset(
-    ("Normal", "LogNormal", "StudentT", "Gamma", "Beta", "Chi2", "Poisson", "Binomial", "NegativeBinomial")
+    "Normal LogNormal StudentT SinhArcsinh Gamma Beta Chi2 Poisson Binomial NegativeBinomial".split()  # noqa: SIM905
 )
 """Their quantiles are worked out from the normal score."""
-LOCATION_FAMILIES = frozenset(("Normal", "Laplace", "Logistic", "Cauchy", "Gumbel", "StudentT"))
+LOCATION_FAMILIES = frozenset(("Normal", "Laplace", "Logistic", "Cauchy", "Gumbel", "StudentT", "SinhArcsinh"))
 """A change of `mean` or `loc` moves each unit by just that much."""
 
 

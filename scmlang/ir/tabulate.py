@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from scmlang import limits
 from scmlang.ir import build
 from scmlang.ir.fold import simplify
-from scmlang.ir.nodes import Call, Const, Dist, Expr, Lookup, Match, Product, Select, Sum, Table
+from scmlang.ir.nodes import Apply, Call, Const, Dist, Expr, Lookup, Match, Net, Product, Select, Sum, Table
 from scmlang.ir.types import counting, join
 
 _SPARSENESS = 64
@@ -109,8 +109,10 @@ def _form(node: Expr) -> Hashable:
     match node:
         case Dist():
             detail = node.family, node.names, node.type.labels
-        case Call():
+        case Call() | Apply():
             detail = node.function
+        case Net():
+            detail = node.key
         case Sum():
             detail = node.weights
         case Product():

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TypeVar
 
 from scmlang import limits
-from scmlang.errors import Diagnostic, ModelError, Source, did_you_mean
+from scmlang.errors import Diagnostic, ModelError, Source, Span, did_you_mean
 from scmlang.ir.intervene import intervene
 from scmlang.ir.nodes import reads
-from scmlang.ir.program import Intervention, Program, Query, Variable, Variables, ancestry, cycle_error, depth_first
+from scmlang.ir.program import Intervention, Program, Query, StoredNet, Variable, Variables, ancestry, cycle_error, depth_first
 from scmlang.syntax import declarations, interventions, queries, references
 from scmlang.syntax.declarations import Declaration
+from scmlang.syntax.open_labels import used_as_labels
 from scmlang.syntax.parser import parse_file, parse_fragment
 from scmlang.syntax.scope import Names, Reported, Scope
 from scmlang.syntax.tree import Tree
@@ -21,18 +23,22 @@ from scmlang.syntax.tree import Tree
 Checked = TypeVar("Checked")
 
 
-def read_program(source: Source, overrides: Sequence[Source] = ()) -> Program:
+def read_program(
+    source: Source, overrides: Sequence[Source] = (), stored: Mapping[str, StoredNet] | None = None
+) -> Program:
     """Each override is text such as `slope = 2`, which replaces the value of a param or const."""
     if len(source.text) > limits.FILE_BYTES:
         raise ModelError.at(None, f"{source.name} is over the limit of {limits.FILE_BYTES >> 20} MB")
-    return _File(source, overrides).program()
+    return replace(_File(source, overrides).program(), stored=stored or {})
 
 
 class _File(Names):
     def __init__(self, source: Source, overrides: Sequence[Source]) -> None:
         super().__init__()
         self.scope = Scope(self, source)
-        self.overridden = bool(overrides)
+        self.statements: list[Tree] = []
+        self.remarks: list[str] = []
+        self.weights_file: tuple[str, Span] | None = None
         self.overrides = [
             (Scope(self, text), tree) for text in overrides for tree in parse_fragment(text, "settings").children
         ]
@@ -53,8 +59,16 @@ class _File(Names):
     def is_constant(self, name: str) -> bool:
         return self.declarations[name].role in ("param", "const")
 
+    @cached_property
+    def _used_as_labels(self) -> set[str]:
+        return used_as_labels(self.statements, {*self.declarations, *self.stems})
+
+    def is_used_as_label(self, stem: str) -> bool:
+        return stem in self._used_as_labels
+
     def program(self) -> Program:
         parsed = parse_file(self.scope.source)
+        self.statements = parsed.statements
         self.broken |= parsed.broken_names
         for diagnostic in parsed.diagnostics:
             self.report(diagnostic)
@@ -82,15 +96,18 @@ class _File(Names):
             {name: self.queries[name] for name in self.blocks["named_query"]},
             tuple(applied),
             frozenset(self.structural),
-            None if self.overridden else self.scope.source,
+            self.scope.source,
             len(applied),
+            {references.target_name(tree.children[0], own): own.span(tree.children[-1]).text for own, tree in self.overrides},
+            tuple(self.remarks),
+            self.weights_file,
         )
 
     def _collect(self, statement: Tree, scope: Scope) -> None:
         try:
             self._collect_checked(statement, scope)
         except Reported:
-            self.broken.update(tree.word for tree in _subtrees(statement) if tree.data == "target")
+            self.broken.update(tree.word for tree in statement.subtrees() if tree.data == "target")
 
     def _collect_checked(self, statement: Tree, scope: Scope) -> None:
         kind = statement.data
@@ -102,11 +119,19 @@ class _File(Names):
                     self._collect(inner, turn)
         elif kind in ("declaration", "constant"):
             self._declare(statement, scope)
-        elif kind in ("extern", "weights"):
+        elif kind == "extern":
             raise scope.error(statement.children[0], f"this release does not support `{kind}`")
         elif scope.bindings:
             hint = "put the `for` inside the intervention, or after the query"
             raise scope.error(statement, "only variables, params and consts can be declared in a loop", hint)
+        elif kind == "fitted":
+            if statement.word != "fitted":
+                raise scope.error(statement.children[1], "unexpected text", "an operator or a comma is missing")
+            self.remarks.append(statement.children[1].word)
+        elif kind == "weights":
+            if self.weights_file:
+                raise scope.error(statement, "a model has one `weights` line at most")
+            self.weights_file = statement.children[1].word, scope.span(statement.children[1])
         elif kind == "applied":
             self.applied.append(statement)
         elif self.blocks[kind].setdefault(statement.children[0].word, statement) is not statement:
@@ -219,7 +244,7 @@ class _File(Names):
         if declaration.mechanism:
             parts.append((declaration.mechanism.children[-1], declaration.mechanism_scope))
         for root, scope in parts:
-            for tree in _subtrees(root) if root else ():
+            for tree in root.subtrees() if root else ():
                 if tree.data == "name" and tree.word in self.labels:
                     continue
                 with suppress(Reported):
@@ -263,12 +288,3 @@ class _File(Names):
 
 def _is_plain_constant(statement: Tree) -> bool:
     return statement.data == "constant" and len(next(statement.all("target")).children) == 1
-
-
-def _subtrees(root: Tree) -> Iterator[Tree]:
-    pending = [root]
-    while pending:
-        tree = pending.pop()
-        yield tree
-        if tree.data != "patterns":
-            pending += [child for child in reversed(tree.children) if type(child) is Tree and child.data != "number"]

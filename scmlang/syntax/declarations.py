@@ -11,8 +11,8 @@ from scmlang.ir.nodes import Const, Draw, Expr, Learned, Noise, Ref, noises, out
 from scmlang.ir.program import Role, Variable
 from scmlang.ir.signatures import SCORED_FAMILIES
 from scmlang.ir.types import BOOL, INT, POSITIVE, REAL, Type, labelled
-from scmlang.syntax import expressions, references
-from scmlang.syntax.scope import FreshNoise, Place, Scope, each
+from scmlang.syntax import expressions, learned, references
+from scmlang.syntax.scope import Blanks, FreshNoise, Place, Scope, each
 from scmlang.syntax.tree import Tree
 from scmlang.syntax.typing_rules import fitting, noise_by_component, own_rank, within_size
 
@@ -39,7 +39,7 @@ class Declaration(NamedTuple):
 def declared_type(declaration: Declaration) -> Type | None:
     tree, scope = declaration.statement.find("named_type", "label_type"), declaration.scope
     if tree is None:
-        return None
+        return _NAMED_TYPES["label"] if _takes_labels_from_data(declaration) else None
     if tree.data == "label_type":
         labels: dict[str, None] = {}
         for item in tree.children:
@@ -58,6 +58,20 @@ def declared_type(declaration: Declaration) -> Type | None:
     type_ = _NAMED_TYPES[tree.word].shaped(shape)
     within_size(type_, tree, scope)
     return type_
+
+
+def _takes_labels_from_data(declaration: Declaration) -> bool:
+    if declaration.mechanism is None:
+        stem = declaration.name.partition("[")[0]
+        return declaration.role != "param" and declaration.scope.names.is_used_as_label(stem)
+    ends = [declaration.mechanism.children[-1]]
+    while ends[-1].data in ("match", "row", "choice", "group"):
+        ends.append(ends[-1].children[-1])
+    call = ends[-1]
+    if call.data != "call" or call.word != "Categorical":
+        return False
+    arguments = [each for each in call.children[1:] if not (each.data == "keyword" and each.word == "coupling")]
+    return len(arguments) == 1 and learned.takes_width(arguments[0])
 
 
 def variable(declaration: Declaration, written: Type | None) -> Variable:
@@ -84,6 +98,8 @@ def variable(declaration: Declaration, written: Type | None) -> Variable:
 def _body(declaration: Declaration, mechanism: Tree, written: Type | None) -> Expr:
     scope, name = declaration.mechanism_scope, declaration.name
     place = Place(written if written and written.kind == "label" else None)
+    if declaration.role not in ("param", "const"):
+        scope = replace(scope, blanks=Blanks(name), width=written.shape if written else ())
     if mechanism.data == "drawn":
         place = place._replace(rank=own_rank(name, written))
     else:

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from scmlang.errors import did_you_mean, listing
 from scmlang.ir import build, signatures
-from scmlang.ir.nodes import Const, Dist, Expr
+from scmlang.ir.nodes import Const, Dist, Expr, Learned, Net, walk
 from scmlang.ir.printer import show_type
 from scmlang.ir.signatures import FAMILY_NAMES, ROUNDING, SCORED_FAMILIES, SIGNATURES, Argument, is_vector_argument
 from scmlang.ir.types import Type, labelled
-from scmlang.syntax import expressions
+from scmlang.syntax import expressions, learned
 from scmlang.syntax.scope import Place, Scope, each
 from scmlang.syntax.tree import Tree
 from scmlang.syntax.typing_rules import numeric, same_shape, text_of
@@ -103,15 +103,26 @@ def _distribution(tree: Tree, scope: Scope, labels: Type | None = None) -> Dist:
     family = tree.word
     given = _bind(tree, scope)
     names = [name for name, _ in given]
-    args = each(range(len(given)), lambda at: _argument(tree, at, given[at], scope))
+    # Until the data give the labels, two stand in for them.
+    entries = len(given[1][1][0].children) if family == "Mixture" else len(labels.labels) if labels else 0
+
+    def argument(at: int) -> Expr:
+        if not is_vector_argument(family, names[at]):
+            return _argument(tree, at, given[at], scope)
+        return _argument(tree, at, given[at], replace(scope, width=(entries or 2,), relative=True))
+
+    args = each(range(len(given)), argument)
+    is_learned = family == "Categorical" and any(isinstance(node, Learned | Net) for node in walk(args[0]))
+    if is_learned and not labels and not _has_own_width(given[0][1]):
+        raise scope.error(tree, "Categorical needs to know its labels", "declare them, or write `: label`")
     if family == "Mixture":
         args += _components(given[1][1][0], args[0], scope)
         names += ["components"] * (len(args) - 3)
         del args[1]
     elif family == "Categorical" and labels:
-        if not labels.labels:
+        if not (labels.labels or is_learned):
             raise scope.error(tree, "Categorical needs to know its labels", "list them, as in `{low, high}`")
-        if (count := args[0].type.shape[-1]) != len(labels.labels):
+        if labels.labels and (count := args[0].type.shape[-1]) != len(labels.labels):
             message = f"Categorical has {count} entries, but there are {len(labels.labels)} labels"
             raise scope.error(tree, message, f"give one for each of {listing(labels.labels)}")
     shaped = [
@@ -123,6 +134,11 @@ def _distribution(tree: Tree, scope: Scope, labels: Type | None = None) -> Dist:
     dist = build.dist(family, names, args, labelled(labels.labels) if labels else None, scope.span(tree))
     _check_known_values(dist, scope)
     return dist
+
+
+def _has_own_width(trees: list[Tree]) -> bool:
+    """Whether the entries of a Categorical are listed, or are those of a param."""
+    return len(trees) > 1 or not learned.takes_width(trees[0])
 
 
 def _argument(call: Tree, position: int, given: Given, scope: Scope) -> Expr:

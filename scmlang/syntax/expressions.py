@@ -12,13 +12,12 @@ from scmlang.ir.nodes import Const, Expr, noises
 from scmlang.ir.printer import show_type
 from scmlang.ir.signatures import FAMILY_NAMES
 from scmlang.ir.types import Type
-from scmlang.syntax import distributions, matches, queries, references
+from scmlang.syntax import distributions, learned, matches, queries, references
 from scmlang.syntax.lines import QUERY_FUNCTIONS
 from scmlang.syntax.scope import ANYWHERE, Place, Scope, each
 from scmlang.syntax.tree import Tree
 from scmlang.syntax.typing_rules import alike, label_constant, numeric, same_shape, truth, within_size
 
-_LEARNED_FUNCTIONS = ("linear", "mlp", "Flow", "VAE")
 
 
 def check(tree: Tree, scope: Scope, place: Place = ANYWHERE) -> Expr:
@@ -151,7 +150,7 @@ def _compare(tree: Tree, at: int, scope: Scope) -> Expr:
 
 def _choice(tree: Tree, scope: Scope, place: Place) -> Expr:
     def part(child: Tree) -> Expr:
-        return truth(check(child, scope), scope) if child is tree.children[0] else check(child, scope, place)
+        return truth(check(child, scope.for_scalars()), scope) if child is tree.children[0] else check(child, scope, place)
 
     condition, *branches = each(tree.children, part)
     then, otherwise = alike(branches, scope)
@@ -162,7 +161,7 @@ def _choice(tree: Tree, scope: Scope, place: Place) -> Expr:
 
 
 def vector(trees: Sequence[Tree], whole: Tree, scope: Scope) -> Expr:
-    items = numbers(trees, scope)
+    items = numbers(trees, scope.for_scalars())
     same_shape(items, scope)
     node = build.vector(items, scope.span(whole))
     within_size(node.type, whole, scope)
@@ -177,10 +176,14 @@ def _call(tree: Tree, scope: Scope, place: Place) -> Expr:
         raise scope.error(conditions, "only P, E and Var take conditions", "for a logical or, write `or`")
     if name in FAMILY_NAMES:
         return distributions.draw(tree, scope, place)
-    if name in _LEARNED_FUNCTIONS:
-        return _learned(tree, scope, place)
+    if name == "linear":
+        return learned.linear(tree, scope)
+    if name in learned.NETS:
+        return learned.net(tree, scope)
+    if name in ("Flow", "VAE"):
+        raise scope.error(tree, f"this release does not support `{name}`")
     if name not in CALLABLE:
-        hint = did_you_mean(name, [*CALLABLE, *FAMILY_NAMES]) or "docs/language.md lists the functions and families"
+        hint = did_you_mean(name, [*CALLABLE, *FAMILY_NAMES, "linear", *learned.NETS]) or "docs/language.md lists the functions and families"
         raise scope.error(tree.children[0], f"unknown function or distribution `{name}`", hint)
     if keyword := tree.find("keyword"):
         raise scope.error(keyword, f"`{name}` takes its arguments by position")
@@ -188,7 +191,7 @@ def _call(tree: Tree, scope: Scope, place: Place) -> Expr:
     if not function.fewest <= len(trees) <= function.most:
         count = f"{function.fewest}{' or more' * (function.most == MANY)} argument{'s' * (function.most > 1)}"
         raise scope.error(tree, f"`{name}` takes {count}, but it has {len(trees)}")
-    args = numbers(trees, scope)
+    args = numbers(trees, scope if function.elementwise or name == "softmax" else scope.for_scalars())
     if name in ("min", "max") and len(args) == 1:
         name = f"array {name}"
     _check_shapes(name, args, tree, scope)
@@ -202,16 +205,13 @@ def _check_shapes(name: str, args: Sequence[Expr], tree: Tree, scope: Scope) -> 
         if len(shapes[1]) != 1 or shapes[0][-1:] != shapes[1]:
             message = f"`dot` takes a vector or a matrix, then a vector as long as its rows, not {found}"
             raise scope.error(tree, message)
-    elif name in ("sum", "softmax", "array min", "array max"):
+    elif name in ("sum", "softmax", "flatten", "array min", "array max"):
         if not shapes[0]:
             raise scope.error(tree, f"`{tree.word}` of one argument needs an array, not {found}")
     else:
         same_shape(args, scope)
 
 
-def _learned(tree: Tree, scope: Scope, place: Place) -> Expr:
-    message = f"`{tree.word if tree.data == 'call' else '?'}` needs fitting, which this release cannot do"
-    raise scope.error(tree, message, "write the numbers in, or use a `param` with a value")
 
 
 # The other modules import this one too, so their rules are looked up late.
@@ -234,7 +234,7 @@ _RULES: dict[str, Callable[[Tree, Scope, Place], Expr]] = {
     "choice": _choice,
     "vector": lambda tree, scope, place: vector(tree.children, tree, scope),
     "call": _call,
-    "hole": _learned,
+    "hole": lambda *given: learned.hole(*given),
     "match": lambda *given: matches.match(*given),
     "world": lambda *given: queries.world(*given),
 }

@@ -9,7 +9,7 @@ from typing import Any
 from scmlang import limits
 from scmlang.errors import listing
 from scmlang.ir import build
-from scmlang.ir.nodes import Cast, Const, Expr, Pattern
+from scmlang.ir.nodes import Cast, Const, Expr, Pattern, Ref, Undefined
 from scmlang.ir.printer import show_number, show_type, show_value
 from scmlang.ir.types import Type, labelled
 from scmlang.syntax import expressions
@@ -24,9 +24,12 @@ def match(tree: Tree, scope: Scope, place: Place) -> Expr:
         raise scope.error(header, f"a match may have at most {limits.MATCH_SUBJECTS} subjects")
     subjects = each(enumerate(header.children), lambda item: _subject(*item, rows, scope))
 
+    open_ended = any(_is_open_ended(subject, scope) for subject in subjects)
+
     def patterns() -> list[Pattern]:
         found = each(rows, lambda row: _pattern(row.children[0], subjects, scope))
-        _require_coverage(found, subjects, header, scope)
+        if not open_ended:
+            _require_coverage(found, subjects, header, scope)
         return found
 
     def branches() -> list[Expr]:
@@ -34,11 +37,20 @@ def match(tree: Tree, scope: Scope, place: Place) -> Expr:
 
     parts: list[Callable[[], list[Any]]] = [patterns, branches]
     cases, results = each(parts, lambda part: part())
+    if open_ended:
+        cases.append((None,) * len(subjects))
+        results.append(Undefined(results[0].type.shaped(()), (), span=scope.span(header)))
     return build.match(subjects, cases, results, scope.span(tree))
 
 
+def _is_open_ended(subject: Expr, scope: Scope) -> bool:
+    """Nothing says what values it takes, so a value with no row is an error only once a unit has it."""
+    variable = scope.names.variable(subject.name) if isinstance(subject, Ref) else None
+    return variable is not None and variable.body is None and not variable.typed
+
+
 def _subject(position: int, tree: Tree, rows: Sequence[Tree], scope: Scope) -> Expr:
-    subject = single(expressions.check(tree, scope), scope, "the subject of a match")
+    subject = single(expressions.check(tree, scope.for_scalars()), scope, "the subject of a match")
     if subject.type.kind != "label" or subject.type.labels:
         return subject
     # Until its labels are listed, those in the table stand for them.

@@ -16,7 +16,7 @@ from scmlang.ir.fold import fold
 from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Const, Expr, Learned, Noise, reads
 from scmlang.ir.program import Intervention, Program, Query, Variable, ancestry
-from scmlang.ir.types import Type
+from scmlang.ir.types import Shape, Type
 from scmlang.syntax.parser import span_of
 from scmlang.syntax.tree import Tree
 
@@ -82,6 +82,9 @@ class Names:
     def query(self, name: str) -> Query | None:
         return self.queries.get(name)
 
+    def is_used_as_label(self, stem: str) -> bool:
+        return False
+
     def has_members(self, stem: str) -> bool:
         return stem in self.stems
 
@@ -134,6 +137,18 @@ class FreshNoise:
         return Noise(Type("real"), (), self.owner, str(self.used), coarse, normal)
 
 
+@dataclass
+class Blanks:
+    """Numbers what is to be fitted in one mechanism."""
+
+    owner: str
+    used: int = 0
+
+    def take(self) -> str:
+        self.used += 1
+        return f"{self.owner}?{self.used}"
+
+
 class Place(NamedTuple):
     """What the surroundings ask of an expression."""
 
@@ -156,6 +171,14 @@ class Scope:
     noise: FreshNoise | None = None
     in_query: bool = False
     in_expectation: bool = False
+    blanks: Blanks | None = None
+    width: Shape = ()
+    """The shape of a `?`, a `linear` or a network that stands here."""
+    relative: bool = False
+    """The values here are logits of labels."""
+
+    def for_scalars(self) -> Scope:
+        return replace(self, width=(), relative=False) if self.width else self
 
     def span(self, item: Tree | Token) -> Span:
         return span_of(self.source, item)

@@ -61,6 +61,15 @@ class Tree:
     def all(self, *kinds: str) -> Iterator[Tree]:
         return (child for child in self.children if type(child) is Tree and child.data in kinds)
 
+    def subtrees(self) -> Iterator[Tree]:
+        """Itself and all below it, less numbers and what is inside a match's patterns."""
+        pending = [self]
+        while pending:
+            tree = pending.pop()
+            yield tree
+            if tree.data != "patterns":
+                pending += [child for child in reversed(tree.children) if type(child) is Tree and child.data != "number"]
+
     @property
     def word(self) -> str:
         """The name, label or number that its first token spells."""

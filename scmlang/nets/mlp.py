@@ -1,0 +1,32 @@
+"""A multilayer perceptron."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from scmlang.ir.nodes import Net
+from scmlang.nets.network import Network, initialise, parameter
+
+
+class Mlp(Network):
+    """Its head reads the inputs as well as the last layer, so what is linear needs no hidden unit."""
+
+    def __init__(self, node: Net) -> None:
+        super().__init__(node, node.hidden[-1] + sum(len(arg.type.labels) or arg.type.size for arg in node.args))
+        sizes = [self.inputs, *node.hidden]
+        self.weights = nn.ParameterList(parameter(after, before) for before, after in itertools.pairwise(sizes))
+        self.biases = nn.ParameterList(parameter(size) for size in node.hidden)
+
+    def randomise(self, random: torch.Generator) -> None:
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            initialise(weight, random, 1.5)
+            initialise(bias, random, 0.5 * len(bias) ** 0.5)
+
+    def features(self, standard: Tensor) -> Tensor:
+        hidden = standard
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            hidden = nn.functional.silu(torch.addmm(bias, hidden, weight.T))
+        return torch.cat([standard, hidden], dim=1)
