@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from scmlang.errors import EvidenceError, ModelError, RangeError, ScmError, Unanswerable
+from scmlang.errors import EvidenceError, FitWarning, ModelError, RangeError, ScmError, Unanswerable
 
 if TYPE_CHECKING:
     from scmlang.compile.modules import ParametricCPD
@@ -16,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "EvidenceError",
+    "FitWarning",
     "ModelError",
     "ParametricCPD",
     "ProbabilisticModel",

@@ -19,7 +19,7 @@ from scmlang.infer.questions import Answer, Questions, gathered
 from scmlang.infer.scene import Problems, Scene
 from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
-from scmlang.ir.program import Variables
+from scmlang.ir.program import Program, Variables
 from scmlang.ir.types import columns
 from scmlang.syntax.fragments import Fragments
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from scmlang.data import DataInMemory, Given
+    from scmlang.learn.front import Request
 
 
 def read(
@@ -75,6 +76,20 @@ def answer(
 
     own = np.concatenate([np.stack([column for pair in part for column in pair]) for part in parts], axis=1)
     return replace(result, units=pd.DataFrame(own.T, table and table.frame.index, questions.columns))
+
+
+def fitted_answer(program: Program, text: str, request: Request, data: Any, given: Given, effort: Effort) -> Answer:
+    from scmlang.learn.front import FittedQuestions
+
+    fitted = FittedQuestions(program, [text], request, about_rows=data is None)
+    table, units = read(data, fitted.variables, given, {})
+    if table is None:
+        return gathered(fitted.queries[0], fitted.about_rows(replace(effort, per_unit=False)))
+    plain = answer(
+        Compiled(Fragments(fitted.fitting.template), fitted.variables, ()), text, table, units, effort, request.seed
+    )
+    rows = fitted.with_intervals(plain.rows or [plain], table.evidence, units.sample(), effort)
+    return replace(gathered(fitted.queries[0], rows), units=plain.units)
 
 
 def drawn(draws: Draws, table: DataInMemory, units: Units, count: int | None, *, pass_through: bool) -> Any:

@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     """Every column of these rows, as it was typed."""
 
 
-def _units(
+def decoded_units(
     decoders: Mapping[str, Callable[[], Array]],
     types: Mapping[str, Type],
     count: int,
@@ -87,7 +87,7 @@ class DataFile:
             own = {name: cells[place[name]] for name in self.evidence}
             reader.look_over(column for name, column in own.items() if types[name].kind != "label")
             decoders = {name: functools.partial(reader.decode, column, types[name]) for name, column in own.items()}
-            yield Batch(_units(decoders, types, len(lines), first, label), cells)
+            yield Batch(decoded_units(decoders, types, len(lines), first, label), cells)
             first += len(lines)
 
 
@@ -105,12 +105,8 @@ class DataInMemory:
             codes = {name: np.concatenate([each.units.columns[name] for each in batches]) for name in file.evidence}
             whole = [pa.chunked_array(parts) for parts in zip(*(each.cells for each in batches), strict=True)]
             data = pa.table(whole, names=file.headers).to_pandas()
-        elif isinstance(data, Mapping):
-            data, codes = _from_mapping(data, variables)
-        elif isinstance(data, pd.Series):
-            data = data.to_frame().T.infer_objects()
-        if not isinstance(data, pd.DataFrame):
-            raise ScmError(f"data must be a DataFrame, a dict of tensors or a file's path, not {type(data).__name__}")
+        else:
+            data, codes = as_frame(data, variables)
         self.frame = data
         self.known = self.schema.match([str(name) for name in data.columns], "the data")
         series = {self.known[at]: column for at, (_, column) in enumerate(data.items()) if at in self.known}
@@ -122,7 +118,7 @@ class DataInMemory:
             else functools.partial(_decoded, series[name], types[name], reader)
             for name in self.evidence
         }
-        self.units = _units(decoders, types, len(data), 0, lambda row: f"row {data.index[row]}")
+        self.units = decoded_units(decoders, types, len(data), 0, lambda row: f"row {data.index[row]}")
 
     def by_variable(self, variables: Variables) -> dict[str, Array]:
         """The values of each variable that has all its columns."""
@@ -143,8 +139,12 @@ def label_codes(values: Any, variable: Variable) -> Array:
         raise ScmError(f"in the values of `{variable.name}`, {error}") from None
 
 
-def _from_mapping(data: Mapping[str, Any], variables: Variables) -> tuple[pd.DataFrame, dict[str, Array]]:
+def as_frame(data: Any, variables: Variables) -> tuple[pd.DataFrame, dict[str, Array]]:
     """With the columns that tensors gave, in which a label is its position."""
+    if isinstance(data, pd.DataFrame | pd.Series):
+        return data if isinstance(data, pd.DataFrame) else data.to_frame().T.infer_objects(), {}
+    if not isinstance(data, Mapping):
+        raise ScmError(f"data must be a DataFrame, a dict of tensors or a file's path, not {type(data).__name__}")
     cells: dict[str, Any] = {}
     codes: dict[str, Array] = {}
     for name, values in data.items():
@@ -163,6 +163,12 @@ def _from_mapping(data: Mapping[str, Any], variables: Variables) -> tuple[pd.Dat
 
 
 def _decoded(series: pd.Series, type_: Type, reader: Cells) -> Array:
+    cells = cells_of(series, type_)
+    return cells if isinstance(cells, np.ndarray) else reader.decode(cells, type_)
+
+
+def cells_of(series: pd.Series, type_: Type) -> Array | pa.Array:
+    """Numbers as float64, and anything else as cells to be decoded."""
     if type_.kind != "label" and series.dtype.kind in "fiub":
         plain = isinstance(series.dtype, np.dtype)
         return series.to_numpy(np.float64) if plain else series.to_numpy(np.float64, na_value=np.nan)
@@ -172,4 +178,4 @@ def _decoded(series: pd.Series, type_: Type, reader: Cells) -> Array:
         column = None
     if column is None or not is_plain(column.type):
         column = pa.array([None if pd.isna(cell) is True else str(cell) for cell in series], pa.string())
-    return reader.decode(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column, type_)
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column

@@ -27,6 +27,10 @@ class Unanswerable(ScmError):
     """No engine can give an answer that can be trusted."""
 
 
+class FitWarning(UserWarning):
+    """A fit has an answer, but part of it rests on something other than the data."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Source:
     name: str

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from scmlang.data import DataInMemory, Given
+    from scmlang.learn.report import FitReport
 
 
 def load(path: PathLike, *, set: Mapping[str, Any] | None = None) -> ProbabilisticModel:
@@ -70,6 +71,8 @@ class ProbabilisticModel(nn.Module):
     ) -> None:
         super().__init__()
         self.program = program
+        self.report: FitReport | None = None
+        """For a model that `fit` gave: the rows used, the choices made, and the coefficients with their errors."""
         self._variables = realize(program)
         self._supplied: dict[str, Tensor] = {**(base._supplied if base else {}), **(supplied or {})}
         self.params: Named[nn.Parameter] = base.params if base else Named(starting_parameters(program.variables))
@@ -176,15 +179,28 @@ class ProbabilisticModel(nn.Module):
         seed: int | None = None,
         tolerance: float = TOLERANCE,
         per_unit: bool = False,
+        fit: Any = None,
+        weights: str | None = None,
+        interventions: str | None = None,
     ) -> Answer:
         """Answer a query, given as text or by name.
 
         The rows of `data` are facts about the actual world, and their units are pooled; `per_unit`
         keeps each one's own answer too. `n` is the number of draws, for each row, if a sampler is needed.
+
+        With `fit`, the model is first fitted to those rows, which also give the measured roots, and the
+        answer has a 95% `interval`. `weights` and `interventions` are then as for `fit`.
         """
         if not isinstance(query, str):
             raise ScmError(f'a query is text such as "P(y | do(x = 1))", not {type(query).__name__}')
         effort = Effort.asked(n, tolerance, per_unit=per_unit)
+        if fit is not None:
+            from scmlang.learn.front import Request
+
+            request = Request(fit, weights, interventions, seed=answer_seed(seed), tolerance=tolerance)
+            return asking.fitted_answer(self._as_it_stands(), query, request, data, given, effort)
+        if weights is not None or interventions is not None:
+            raise ScmError("`weights` and `interventions` name columns of the rows in `fit`, but there are none")
         table, units = asking.read(data, self._variables, given, self._supplied)
         return asking.answer(self._compiled(), query, table, units, effort, answer_seed(seed))
 
@@ -239,6 +255,28 @@ class ProbabilisticModel(nn.Module):
         table, units, effort, _ = self._evidence(data, given, None, tolerance)
         effort = replace(effort, draws=Effort.asked(n, tolerance).draws)
         return asking.log_likelihood(self._compiled().variables, table, units, effort, answer_seed(seed))
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        weights: str | None = None,
+        interventions: str | None = None,
+        seed: int | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> ProbabilisticModel:
+        """A new model, with its blanks, params and bare variables learnt from data. Its `report` says how it went.
+
+        `weights` and `interventions` name columns: each row's count, and what was done to it.
+        """
+        from scmlang.learn import front
+
+        request = front.Request(data, weights, interventions, seed=answer_seed(seed), tolerance=tolerance)
+        program, report = front.fit(self._as_it_stands(), request)
+        front.warn(report.findings)
+        fitted = ProbabilisticModel(program)
+        fitted.report = report
+        return fitted
 
     def _evidence(
         self, data: Any, given: Given, draws: int | None, tolerance: float, tensors: Mapping[str, Tensor] | None = None

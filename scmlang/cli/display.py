@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -83,22 +84,40 @@ def print_json(result: Any, file: TextIO) -> None:
 
 
 @contextmanager
-def progress(total: int | None) -> Iterator[Callable[[int], None]]:
-    """Takes each number of rows done. A bar appears on a terminal once the work has taken a while."""
-    start, done = time.monotonic(), 0
+def stages() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Takes what is being done, and how much of how much. A bar appears on a terminal once the work has taken a while."""
+    start, lock = time.monotonic(), threading.Lock()
     bar: Any = None
     with ExitStack() as stack:
 
-        def advance(rows: int) -> None:
-            nonlocal bar, done
-            done += rows
-            if bar is None and time.monotonic() - start > 0.5 and sys.stderr.isatty():
-                from rich.console import Console
-                from rich.progress import Progress
+        def show(doing: str, done: int, total: int | None) -> None:
+            nonlocal bar
+            with lock:
+                if bar is None and time.monotonic() - start > 0.5 and sys.stderr.isatty():
+                    from rich.console import Console
+                    from rich.progress import Progress
 
-                bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
-                bar.add_task("", total=total)
-            if bar is not None:
-                bar.update(bar.task_ids[0], completed=done, description=f"{done:,} rows")
+                    bar = stack.enter_context(
+                        Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+                    )
+                    bar.add_task("")
+                if bar is not None:
+                    bar.update(
+                        bar.task_ids[0], completed=done, total=total, description=printable(doing).replace("[", r"\[")
+                    )
+
+        yield show
+
+
+@contextmanager
+def progress(total: int | None) -> Iterator[Callable[[int], None]]:
+    """Takes each number of rows done."""
+    done = 0
+    with stages() as show:
+
+        def advance(rows: int) -> None:
+            nonlocal done
+            done += rows
+            show(f"{done:,} rows", done, total)
 
         yield advance

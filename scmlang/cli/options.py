@@ -33,6 +33,14 @@ Columns = Annotated[
     str | None,
     typer.Option("--columns", metavar="A,B", help="Name the columns of a file with no header: 't,y,_,x[0..9]'."),
 ]
+Table = Annotated[str, typer.Argument(metavar="DATA", help="A row for each unit: CSV, TSV, Parquet or Excel.")]
+Weights = Annotated[
+    str | None, typer.Option("--weights", metavar="COLUMN", help="The column that says how much each row counts.")
+]
+Interventions = Annotated[
+    str | None,
+    typer.Option("--interventions", metavar="COLUMN", help="The column that says what an experiment did to each row."),
+]
 Tolerance = Annotated[float, typer.Option(metavar="T", help="How nearly a fact must match what other facts determine.")]
 Plot = Annotated[str | None, typer.Option("--plot", metavar="PICTURE", help="Draw the result: .png, .svg or .pdf.")]
 
@@ -43,13 +51,13 @@ def read(model: str, overrides: Sequence[str] | None = None) -> Program:
     return read_model(model, [Source("--set", text) for text in overrides or ()])
 
 
-def need_data(data: str | None, **others: object) -> None:
+def need_data(data: str | None, option: str = "--data", **others: object) -> None:
     for name, value in others.items():
         if value is not None and data is None:
-            raise ScmError(f"--{name} needs --data")
+            raise ScmError(f"--{name} needs {option}")
 
 
-def protect_inputs(output: str | None, *inputs: str | None) -> None:
+def protect_inputs(output: str | None, *inputs: str | None, remedy: str = "") -> None:
     for path in inputs:
         if output and path and os.path.exists(output) and os.path.exists(path) and os.path.samefile(output, path):
-            raise ScmError(f"writing {output} would replace an input; choose another name")
+            raise ScmError(f"writing {output} would replace an input; choose another name{remedy}")

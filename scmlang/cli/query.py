@@ -1,8 +1,6 @@
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -18,6 +16,12 @@ def query(
         list[str] | None, typer.Argument(metavar="QUERY...", help="As text or by name. By default, the file's own.")
     ] = None,
     data: options.Data = None,
+    fit: Annotated[
+        str | None,
+        typer.Option("--fit", metavar="FILE", help="Fit to these rows first, and add a 95% interval to each answer."),
+    ] = None,
+    weights: options.Weights = None,
+    interventions: options.Interventions = None,
     given: options.Given = None,
     columns: options.Columns = None,
     set_: options.Set = None,
@@ -47,43 +51,42 @@ def query(
     from scmlang.ir.intervene import realize
     from scmlang.syntax.fragments import Fragments
 
-    options.need_data(data, given=given, columns=columns)
-    options.protect_inputs(output, model, data)
+    options.need_data(data, given=given)
+    options.need_data(data or fit, "--data or --fit", columns=columns)
+    options.need_data(fit, "--fit", weights=weights, interventions=interventions)
+    options.protect_inputs(output, model, data, fit)
     program = options.read(model, set_)
-    fragments = Fragments(program)
-    asked = [fragments.query(text) for text in dict.fromkeys(queries or program.queries)]
-    if not asked:
+    texts = list(dict.fromkeys(queries or program.queries))
+    if not texts:
         raise ScmError(f"{model} names no query; give one, such as 'P(y | do(x = 1))'")
+    asked = [] if fit else list(map(Fragments(program).query, texts))
 
     from scmlang import plots
     from scmlang.cli import tables
     from scmlang.compile.modules import bound, starting_parameters, stored_nets
-    from scmlang.infer.questions import Questions
     from scmlang.infer.scene import with_values
     from scmlang.infer.tally import Effort
-    from scmlang.infer.units import Units
 
     plots.require_picture_name(plot)
-    variables = with_values(bound(realize(program), stored_nets(program)), starting_parameters(program.variables))
-    effort = Effort.asked(draws, tolerance, per_unit=bool(output and data))
-    source = tables.open_data(data, variables, given, columns)
-    effort = replace(effort, units=source.rows_at_least if source else 1)
-    questions = Questions(variables, asked, source.evidence if source else [], effort).begin(answer_seed(seed))
-    count = 0
-    with ExitStack() as stack:
-        writer = (
-            stack.enter_context(tables.beside_data(output, source, questions.columns)) if output and source else None
-        )
-        advance = stack.enter_context(display.progress(None))
-        for batch in tables.in_pieces(source, 2**19 // len(questions.rows)) if source else ():
-            own = questions.add(batch.units)
-            if writer:
-                writer(batch, [column for pair in own for column in pair])
-            count += batch.units.count
-            advance(batch.units.count)
-        if not source:
-            questions.add(Units())
-        answers = questions.answers(program.remarks)
+    effort, seed, fitted = Effort.asked(draws, tolerance, per_unit=bool(output and data)), answer_seed(seed), None
+    with display.stages() as progress:
+        if fit:
+            from scmlang.learn import front
+
+            request = front.Request(fit, weights, interventions, columns, seed, tolerance, progress=progress)
+            fitted = front.FittedQuestions(program, texts, request, about_rows=not data)
+            variables, asked = fitted.variables, fitted.queries
+        else:
+            variables = with_values(
+                bound(realize(program), stored_nets(program)), starting_parameters(program.variables)
+            )
+        source = tables.open_data(data, variables, given, columns)
+        if fitted and not source:
+            answers = fitted.about_rows(effort)
+        else:
+            questions, count, first = tables.ask(variables, asked, source, output, effort, seed, progress)
+            answers = questions.answers(() if fitted else program.remarks)
+            answers = fitted.with_intervals(answers, questions.evidence, first, effort) if fitted else answers
     if output and not source:
         tables.write_answers(output, answers)
     if plot:
@@ -92,6 +95,8 @@ def query(
     if as_json:
         display.print_json(reports.answers_as_json(answers), file)
         return
+    if fitted:
+        print(display.printable(f"{fit}: {fitted.summary(answers)}"), end="\n" if source else "\n\n", file=file)
     if source:
         print(tables.describe(source, count) + "\n", file=file)
     reports.print_answers(answers, file)

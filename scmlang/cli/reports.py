@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -11,6 +13,9 @@ from scmlang.cli import display
 if TYPE_CHECKING:
     from scmlang.infer.questions import Answer
     from scmlang.infer.summary import Figures, Line
+    from scmlang.learn.report import FitReport
+
+_MOST_TERMS = 60
 
 
 def print_summary(lines: Sequence[Line], file: TextIO) -> None:
@@ -43,22 +48,63 @@ def print_notes(notes: Iterable[str], file: TextIO) -> None:
 
 
 def print_answers(answers: Sequence[Answer], file: TextIO) -> None:
+    headers = ["query", "value", "std. error", "method"]
     table = [
         [
             answer.title,
-            display.estimate(answer.value, answer.stderr),
+            "undetermined" if math.isnan(answer.value) else display.estimate(answer.value, answer.stderr),
             "unknown" if math.isinf(answer.stderr) else display.error_text(answer.stderr),
             f"exact ({answer.engine})" if answer.method == "exact" and answer.engine else answer.method,
         ]
         for answer in answers
     ]
-    display.print_table(["query", "value", "std. error", "method"], table, file, left=(0, 3))
-    several = len({answer.query for answer in answers}) > 1
-    print_notes(
-        dict.fromkeys(f"{answer.query}: " * several + note for answer in answers for note in answer.notes), file
-    )
+    if answers[0].interval:
+        headers[2:3] = ["95% interval", "simulation error"]
+        for row, answer in zip(table, answers, strict=True):
+            low, high = answer.interval
+            ends = (display.estimate(end, (high - low) / 10) for end in (low, high))
+            row.insert(2, " to ".join(ends) if high - low < math.inf else "")
+    display.print_table(headers, table, file, left=(0, len(headers) - 1))
+    queries, asking = {answer.query for answer in answers}, dict[str, dict[str, None]]()
+    for answer in answers:
+        for note in answer.notes:
+            asking.setdefault(note, {})[answer.query] = None
+    print_notes((f"{', '.join(own)}: " * (len(own) < len(queries)) + note for note, own in asking.items()), file)
 
 
 def answers_as_json(answers: Sequence[Answer]) -> list[dict[str, Any]]:
     fields = ("query", "value", "stderr", "method", "engine", "at", "notes", "evidence")
-    return [{name: getattr(answer, name) for name in fields} for answer in answers]
+    return [
+        {name: getattr(answer, name) for name in fields + ("interval",) * bool(answer.interval)} for answer in answers
+    ]
+
+
+def print_fit(report: FitReport, origin: str, file: TextIO) -> None:
+    print(display.printable(f"{origin}: {report.extent}"), end="\n\n", file=file)
+    if report.mechanisms:
+        table = [
+            [name, f"{rows:,}", f"chose {chosen}" if chosen else "as written"]
+            for name, rows, chosen in report.mechanisms
+        ]
+        display.print_table(["variable", "rows", "mechanism"], table, file, left=(0, 2))
+    counts, table = Counter(each.variable for each in report.estimates), []
+    for variable, own in itertools.groupby(report.estimates, lambda each: each.variable):
+        for at, (_, term, value, stderr) in enumerate(itertools.islice(own, _MOST_TERMS)):
+            error = "undetermined" if stderr == math.inf else display.number(stderr, 3)
+            table.append([variable * (not at), term * (term != variable), display.number(value, 5), error])
+        if counts[variable] > _MOST_TERMS:
+            table.append(["", f"({counts[variable] - _MOST_TERMS:,} more; see --json)", "", ""])
+    if table:
+        print(file=file)
+        display.print_table(["variable", "term", "estimate", "std. error"], table, file, left=(0, 1))
+    print_notes((each.text for each in report.findings), file)
+
+
+def fit_as_json(report: FitReport) -> dict[str, Any]:
+    return {
+        "rows": report.rows,
+        "incomplete_rows": report.incomplete_rows,
+        "mechanisms": report.mechanisms,
+        "coefficients": report.estimates,
+        "findings": report.findings,
+    }

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from scmlang.errors import ScmError, counted, listing
-from scmlang.ir.program import Variables
+from scmlang.infer.questions import Questions
+from scmlang.infer.tally import Effort
+from scmlang.infer.units import Units
+from scmlang.ir.program import Query, Variables
 from scmlang.ir.types import REAL, Type
 
 if TYPE_CHECKING:
@@ -37,6 +41,32 @@ def in_pieces(source: DataFile, rows: int) -> Iterator[Batch]:
             yield batch._replace(
                 units=batch.units[start : start + rows], cells=[each[start : start + rows] for each in batch.cells]
             )
+
+
+def ask(
+    variables: Variables,
+    queries: Sequence[Query],
+    source: DataFile | None,
+    output: str | None,
+    effort: Effort,
+    seed: int,
+    progress: Callable[[str, int, None], object],
+) -> tuple[Questions, int, Units]:
+    """The questions with all the file's units added; how many there were; and some from all over the file."""
+    effort, count, samples = replace(effort, units=source.rows_at_least if source else 1), 0, []
+    questions = Questions(variables, queries, source.evidence if source else [], effort).begin(seed)
+    if source is None:
+        questions.add(Units())
+        return questions, 0, Units()
+    with beside_data(output, source, questions.columns) if output else nullcontext() as write:
+        for batch in in_pieces(source, 2**19 // len(questions.rows)):
+            own = questions.add(batch.units)
+            if write:
+                write(batch, [column for pair in own for column in pair])
+            samples.append(batch.units.sample())
+            count += batch.units.count
+            progress(f"{count:,} rows", count, None)
+    return questions, count, Units.joined(samples).sample()
 
 
 @contextmanager

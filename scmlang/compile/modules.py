@@ -120,7 +120,11 @@ class ParametricCPD(nn.Module):
         steps = [each for each in self._variables.values() if each.name == name or not each.visible]
         own_nets = {node.key: nets[node.key] for each in steps for node in each.learned if node.key in nets}
         self.nets = Named(own_nets) if own_nets else None
-        keys = [body.key for body in (each.body for each in steps) if isinstance(body, Learned | Supplied) and body.key in tensors]
+        keys = [
+            body.key
+            for body in (each.body for each in steps)
+            if isinstance(body, Learned | Supplied) and body.key in tensors
+        ]
         self._supplied = {key: tensors[key] for key in keys if not isinstance(tensors[key], nn.Parameter)}
         learned = {key: tensor for key in keys if isinstance(tensor := tensors[key], nn.Parameter)}
         self.params = Named(learned) if learned else None

@@ -16,7 +16,16 @@ from scmlang.families.elementwise import patched, pick
 from scmlang.families.family import Continuous
 from scmlang.families.rank import Rank
 from scmlang.families.special import Array, scipy_special
-from scmlang.families.tails import BELOW_ONE, LOG_HALF, TINY, Tails, normal_log_density, normal_score, normal_tails, symmetric_tails
+from scmlang.families.tails import (
+    BELOW_ONE,
+    LOG_HALF,
+    TINY,
+    Tails,
+    normal_log_density,
+    normal_score,
+    normal_tails,
+    symmetric_tails,
+)
 
 _FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(10, 8, 8))
 
@@ -156,7 +165,9 @@ class SinhArcsinh(LocationScale):
         return ((_asinh(t) - self.skew) / self.tail).clamp(-300, 300)
 
     def score(self, x: Tensor) -> Tensor:
-        return torch.where(x.isinf(), x, torch.sinh(self._angle((x.nan_to_num(math.nan, 0, 0) - self.loc) / self.scale)))
+        return torch.where(
+            x.isinf(), x, torch.sinh(self._angle((x.nan_to_num(math.nan, 0, 0) - self.loc) / self.scale))
+        )
 
     def standard_tails(self, t: Tensor) -> Tails:
         return normal_tails(torch.sinh(self._angle(t)))

@@ -49,7 +49,8 @@ class _Differenced(torch.autograd.Function):
         def partial(at: int) -> Tensor:
             step = _STEP * args[at].detach() if at < len(args) - 1 else _STEP
             ahead, behind = (
-                _Differenced.apply(ctx.function, *args[:at], args[at] + shift, *args[at + 1 :]) for shift in (step, -step)
+                _Differenced.apply(ctx.function, *args[:at], args[at] + shift, *args[at + 1 :])
+                for shift in (step, -step)
             )
             slope = ((ahead - behind) / (2 * step)).nan_to_num(0, 0, 0)
             return (slope * gradient).sum(0).sum_to_size(args[at].shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -172,6 +172,25 @@ def _label_reader(type_: Type) -> Callable[[int, Any], float]:
         raise BadCell(position, f"`{text[:60]}` is not one of the labels {choices}" + f"; {hint}" * bool(hint))
 
     return read
+
+
+def found_labels(cells: Sequence[Any], *, ordered: bool) -> tuple[str, ...]:
+    """The labels of a column with these distinct cells: sorted, numbers first, unless they come in order."""
+    spellings: dict[object, list[str]] = {}
+    for cell in cells:
+        text = "" if cell is None else " ".join(str(cell).split())
+        if text.lower() not in _MISSING:
+            whole = isinstance(number := _loosely(text), float) and re.fullmatch(r"-?[1-9]?\d*[.,]0+", text)
+            spellings.setdefault(number, []).append(f"{number:.0f}" if whole else text)
+    for first, *others in spellings.values():
+        if other := next((each for each in others if each != first), None):
+            raise ScmError(f"`{first}` and `{other}` may be one label or two; spell them alike, or list the labels")
+    keys = list(spellings) if ordered else sorted(spellings, key=lambda key: (isinstance(key, str), key))
+    return tuple(spellings[key][0] for key in keys)
+
+
+def is_number(text: str) -> bool:
+    return bool(re.match(_NUMBER, text.strip().replace(",", ".", 1)))
 
 
 def _loosely(text: str) -> object:

@@ -95,7 +95,7 @@ class Schema:
             array = next((name for name in self.arrays if _plain(name) == plain), None)
             if array and self.arrays[array][0] in absent:
                 raise ScmError(f"`{array}` is an array, so {origin} needs the columns {listing(self.arrays[array], 4)}")
-            likely = next((name for other, name in candidates.items() if _is_slip(plain, other)), None)
+            likely = next((name for other, name in candidates.items() if is_slip(plain, other)), None)
             if likely:
                 raise ScmError(
                     f"{origin} has the column `{header}`, but none for `{likely}`. If it is a misspelling, rename it; "
@@ -103,7 +103,7 @@ class Schema:
                 )
 
 
-def _is_slip(header: str, name: str) -> bool:
+def is_slip(header: str, name: str) -> bool:
     if re.sub(r"[\W_]", "", header) == re.sub(r"[\W_]", "", name) or re.fullmatch(
         rf"{re.escape(name)}_?\(.*\)", header
     ):

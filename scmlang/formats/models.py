@@ -50,8 +50,10 @@ def require_model_name(path: PathLike) -> None:
         raise ScmError(f"cannot write a model as {path}: use the extension .scm")
 
 
-def model_text(program: Program, weights_file: str | None = None) -> str:
+def model_text(program: Program, weights_file: str | None = None, *, on_screen: bool = False) -> str:
     """The text as it was written, with each value set and each `do` since."""
+    if on_screen and program.stored and not program.weights_file:
+        raise ScmError("this model has networks, whose weights need a file beside it; give -o a file's name")
     if program.source is None:
         return show_program(program)
     editor = Editor(spelt_out(program) if program.overrides else program)
@@ -63,12 +65,16 @@ def model_text(program: Program, weights_file: str | None = None) -> str:
     return text + "".join(f"{ending * (not at)}do {show_intervention(each)}\n" for at, each in enumerate(later))
 
 
-def with_numbers(program: Program, values: Mapping[str, Const], nets: Mapping[str, StoredNet]) -> Program:
+def with_numbers(
+    program: Program, values: Mapping[str, Const], nets: Mapping[str, StoredNet], remarks: Sequence[str] = ()
+) -> Program:
     """The program with these values of params and blanks, and these networks, each by key, written in."""
-    if not (values or nets):
+    if not (values or nets or remarks):
         return program
     editor, ids = Editor(spelt_out(program)), {key: weights.id_of(net) for key, net in nets.items()}
     write_values(editor, values, ids)
+    if remarks:
+        editor.set_remarks("fitted", remarks)
     written, known = editor.checked(), {**program.stored, **{ids[key]: net for key, net in nets.items()}}
     stored = {node.stored: known[node.stored] for node in weights.fitted_nets(written) if node.stored}
     return replace(written, stored=stored, applied=program.applied)

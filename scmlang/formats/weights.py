@@ -106,7 +106,9 @@ def write_pair(model: PathLike, text: str, nets: Mapping[str, StoredNet]) -> Non
         try:
             old = _read(path)
         except ScmError as error:
-            raise ScmError(f"the weights would replace another file: {error}. Move it, or choose another name") from None
+            raise ScmError(
+                f"the weights would replace another file: {error}. Move it, or choose another name"
+            ) from None
     _write(path, old | dict(nets))
     try:
         files.write_bytes(model, text.encode())

@@ -88,6 +88,8 @@ class Expectations:
                 units, self.seed, insist=False, easy=None if self.effort.per_unit else ~searched
             )
             own = pooling.relative_to(tally, base)
+        if units.weights is not None:
+            own = replace(own, log_z=own.log_z + np.log(units.weights))
         self.pools.append(pooling.pooled(own))
         if len(self.pools) > 64:
             self.pools = [self._pooled()]

@@ -59,6 +59,8 @@ class Answer:
     def __repr__(self) -> str:
         if self.rows:
             return "\n".join(map(repr, self.rows))
+        if math.isnan(self.value):
+            return "\n  ".join([f"{self.title} is undetermined", *self.notes])
         error = f" ± {self.stderr:.2g}" if self.method != "exact" else ""
         interval = ", 95% interval {:.4g} to {:.4g}".format(*self.interval) if self.interval else ""
         return "\n  ".join([f"{self.title} = {self.value:.6g}{error} ({self.method}){interval}", *self.notes])
@@ -154,6 +156,18 @@ class Questions:
             answers.append(replace(answer, notes=(*answer.notes, *remarks)) if remarks else answer)
         return answers
 
+    def values(self) -> list[tuple[float, float]]:
+        """Just each answer's value and error."""
+        results, found = [part.result(rare_events=0) for part in self.parts], []
+        for formula in self.formulas:
+            sources = {name: self.sources[name] for name in reads(formula)}
+            estimates = {
+                name: results[part][position][variance] for name, (part, position, variance) in sources.items()
+            }
+            value, stderr = _combined(formula, estimates, 1)
+            found.append((float(value[0]), float(stderr[0])))
+        return found
+
     def _answer(
         self, query: Query, row: QueryRow, formula: Expr, estimates: Mapping[str, Estimate], coupled: Mapping[str, bool]
     ) -> Answer:
@@ -231,6 +245,6 @@ def gathered(query: Query, rows: Sequence[Answer]) -> Answer:
     value, stderr = (pd.Series(each, index, name=query.name, copy=False) for each in figures)
     engines = list(dict.fromkeys(name for row in rows for name in row.engine.split(", ") if name))
     notes = tuple(dict.fromkeys(note for row in rows for note in row.notes))
-    return Answer(
-        query.name, value, stderr, sampler_of(engines), ", ".join(engines), notes, {}, tuple(rows), rows[0].evidence
-    )
+    interval = pd.DataFrame([row.interval for row in rows], index, ["low", "high"]) if rows[0].interval else None
+    whole = Answer(query.name, value, stderr, sampler_of(engines), ", ".join(engines), notes, {}, tuple(rows))
+    return replace(whole, evidence=rows[0].evidence, interval=interval)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -32,6 +32,8 @@ class Units:
     """What interventions give each of these rows."""
     gaps: tuple[str, ...] = ()
     """The columns that have unknown cells."""
+    weights: Array | None = None
+    """How much each row counts when they are pooled."""
 
     def rows(self, seed: int) -> Rows:
         tensors = {data_key(name): _tensor(values) for name, values in self.columns.items()}
@@ -47,12 +49,27 @@ class Units:
         for rows in grouped(np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_inverse=True)[1]):
             yield frozenset(name for name, lacks in zip(self.gaps, missing[rows[0]], strict=True) if lacks), rows
 
+    def sample(self, most: int = 3000) -> Units:
+        """Some rows from all over, each with the weight of those that it stands for."""
+        weights = np.ones(self.count) if self.weights is None else self.weights
+        rows = np.sort(np.random.default_rng(0).permutation(self.count)[:most])
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return Units(len(rows), columns, gaps=self.gaps, weights=weights[rows] * self.count / len(rows))
+
+    @classmethod
+    def joined(cls, samples: Sequence[Units]) -> Units:
+        columns = {name: np.concatenate([each.columns[name] for each in samples]) for name in samples[0].columns}
+        weights = np.concatenate([each.weights for each in samples if each.weights is not None])
+        gaps = tuple(dict.fromkeys(name for each in samples for name in each.gaps))
+        return cls(len(weights), columns, gaps=gaps, weights=weights)
+
     def __getitem__(self, span: slice) -> Units:
         start, stop, _ = span.indices(self.count)
         columns, supplied = (
             {name: values[span] for name, values in each.items()} for each in (self.columns, self.supplied)
         )
-        return Units(stop - start, columns, self.first + start, self.label, supplied, self.gaps)  # type: ignore[arg-type]
+        weights = None if self.weights is None else self.weights[span]
+        return Units(stop - start, columns, self.first + start, self.label, supplied, self.gaps, weights)  # type: ignore[arg-type]
 
 
 def _tensor(values: Array) -> Tensor:

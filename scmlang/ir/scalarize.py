@@ -10,7 +10,24 @@ from scmlang.errors import Unanswerable
 from scmlang.ir import algebra, build
 from scmlang.ir.fold import simplify
 from scmlang.ir.functions import FUNCTIONS
-from scmlang.ir.nodes import Apply, Call, Cast, Const, Dist, Draw, Expr, Lookup, Net, Noise, Product, Ref, Select, Sum, Table, walk
+from scmlang.ir.nodes import (
+    Apply,
+    Call,
+    Cast,
+    Const,
+    Dist,
+    Draw,
+    Expr,
+    Lookup,
+    Net,
+    Noise,
+    Product,
+    Ref,
+    Select,
+    Sum,
+    Table,
+    walk,
+)
 from scmlang.ir.program import Variable, Variables, depth_first
 from scmlang.ir.signatures import is_vector_argument
 from scmlang.ir.types import columns, counting
@@ -19,8 +36,9 @@ _SHORT = 16
 
 
 class Scalars:
-    def __init__(self, variables: Variables) -> None:
-        self.arrays = variables
+    def __init__(self, variables: Variables, *, every: bool = False) -> None:
+        """With `every`, arrays are also taken apart in mechanisms that only build them."""
+        self.arrays, self.every = variables, every
         self.variables: dict[str, Variable] = {}
         self._parts: dict[str, list[Expr]] = {}
         self._terms = 0
@@ -32,7 +50,7 @@ class Scalars:
 
     def _split(self, variable: Variable) -> list[Variable]:
         parts = [variable]
-        if variable.has_arrays or any(self.arrays[name].type.shape for name in variable.reads):
+        if self.every or variable.has_arrays or any(self.arrays[name].type.shape for name in variable.reads):
             type_, size = variable.type.shaped(()), variable.type.size
             bodies = self._spread(variable.body, size) if variable.body else [None] * size
             titles = columns(variable.title, variable.type)

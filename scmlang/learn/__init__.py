@@ -1,1 +1,1 @@
-"""x"""
+"""Fitting models to data, and judging them by it."""

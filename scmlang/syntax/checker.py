@@ -12,7 +12,17 @@ from scmlang import limits
 from scmlang.errors import Diagnostic, ModelError, Source, Span, did_you_mean
 from scmlang.ir.intervene import intervene
 from scmlang.ir.nodes import reads
-from scmlang.ir.program import Intervention, Program, Query, StoredNet, Variable, Variables, ancestry, cycle_error, depth_first
+from scmlang.ir.program import (
+    Intervention,
+    Program,
+    Query,
+    StoredNet,
+    Variable,
+    Variables,
+    ancestry,
+    cycle_error,
+    depth_first,
+)
 from scmlang.syntax import declarations, interventions, queries, references
 from scmlang.syntax.declarations import Declaration
 from scmlang.syntax.open_labels import used_as_labels
@@ -98,7 +108,10 @@ class _File(Names):
             frozenset(self.structural),
             self.scope.source,
             len(applied),
-            {references.target_name(tree.children[0], own): own.span(tree.children[-1]).text for own, tree in self.overrides},
+            {
+                references.target_name(tree.children[0], own): own.span(tree.children[-1]).text
+                for own, tree in self.overrides
+            },
             tuple(self.remarks),
             self.weights_file,
         )

@@ -83,6 +83,13 @@ class Editor:
             ends = (call.children[-1].end_pos for call in calls)
             self.edits += [(end, end, ', coupling="gumbel"') for end in ends]
 
+    def close_match(self, name: str, header: Span) -> None:
+        """Give a match a last row for all that its others leave out."""
+        matches = (tree for tree in self.statement(name).subtrees() if tree.data == "match")
+        last = next(tree for tree in matches if tree.children[0].start_pos == header.start).children[-1]
+        indent = _indent(self.source.text, last) or "  "
+        self.edits.append((last.end_pos, last.end_pos, f"\n{indent}_: undefined"))
+
     def set_remarks(self, kind: str, texts: Iterable[str]) -> None:
         """Replace the `weights` or the `fitted` lines."""
         text = self.source.text
@@ -139,7 +146,9 @@ def _written(tree: Tree, scope: Scope, program: Program) -> str:
     text, children = scope.source.text, [child for child in tree.children if isinstance(child, Tree)]
 
     def between(start: int, end: int, parts: Iterable[Tree], scope: Scope = scope) -> str:
-        return spliced(text, ((each.start_pos, each.end_pos, _written(each, scope, program)) for each in parts), start, end)
+        return spliced(
+            text, ((each.start_pos, each.end_pos, _written(each, scope, program)) for each in parts), start, end
+        )
 
     if tree.data == "loop":
         start = text.index("{", children[1].end_pos) + 1

@@ -19,7 +19,6 @@ from scmlang.syntax.tree import Tree
 from scmlang.syntax.typing_rules import alike, label_constant, numeric, same_shape, truth, within_size
 
 
-
 def check(tree: Tree, scope: Scope, place: Place = ANYWHERE) -> Expr:
     names = scope.names
     # One declaration can set off the checking of another, so trees' own limit is not enough.
@@ -150,7 +149,9 @@ def _compare(tree: Tree, at: int, scope: Scope) -> Expr:
 
 def _choice(tree: Tree, scope: Scope, place: Place) -> Expr:
     def part(child: Tree) -> Expr:
-        return truth(check(child, scope.for_scalars()), scope) if child is tree.children[0] else check(child, scope, place)
+        return (
+            truth(check(child, scope.for_scalars()), scope) if child is tree.children[0] else check(child, scope, place)
+        )
 
     condition, *branches = each(tree.children, part)
     then, otherwise = alike(branches, scope)
@@ -183,7 +184,10 @@ def _call(tree: Tree, scope: Scope, place: Place) -> Expr:
     if name in ("Flow", "VAE"):
         raise scope.error(tree, f"this release does not support `{name}`")
     if name not in CALLABLE:
-        hint = did_you_mean(name, [*CALLABLE, *FAMILY_NAMES, "linear", *learned.NETS]) or "docs/language.md lists the functions and families"
+        hint = (
+            did_you_mean(name, [*CALLABLE, *FAMILY_NAMES, "linear", *learned.NETS])
+            or "docs/language.md lists the functions and families"
+        )
         raise scope.error(tree.children[0], f"unknown function or distribution `{name}`", hint)
     if keyword := tree.find("keyword"):
         raise scope.error(keyword, f"`{name}` takes its arguments by position")
@@ -210,8 +214,6 @@ def _check_shapes(name: str, args: Sequence[Expr], tree: Tree, scope: Scope) -> 
             raise scope.error(tree, f"`{tree.word}` of one argument needs an array, not {found}")
     else:
         same_shape(args, scope)
-
-
 
 
 # The other modules import this one too, so their rules are looked up late.

@@ -121,5 +121,3 @@ def _require_modest(inputs: Sequence[Expr], hidden: Sequence[int], scope: Scope,
     sizes = [sum(len(each.type.labels) or each.type.size for each in inputs), *hidden, REAL.shaped(scope.width).size]
     if sum(first * second for first, second in itertools.pairwise(sizes)) > limits.NET_WEIGHTS or len(hidden) > 100:
         raise scope.error(span, f"a network may have at most {limits.NET_WEIGHTS:,} weights, in 100 layers")
-
-

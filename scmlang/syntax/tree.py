@@ -68,7 +68,9 @@ class Tree:
             tree = pending.pop()
             yield tree
             if tree.data != "patterns":
-                pending += [child for child in reversed(tree.children) if type(child) is Tree and child.data != "number"]
+                pending += [
+                    child for child in reversed(tree.children) if type(child) is Tree and child.data != "number"
+                ]
 
     @property
     def word(self) -> str:

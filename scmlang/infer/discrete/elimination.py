@@ -127,12 +127,32 @@ def _product(bucket: list[tuple[list[int], Array]], logs: bool) -> tuple[list[in
     return axes, functools.reduce(np.add if logs else np.multiply, tables)
 
 
-def draw(cliques: Sequence[Factor], shape: tuple[int, int], random: np.random.Generator) -> dict[str, Array]:
-    """Values for each row and draw, from the cliques of an elimination that kept nothing."""
+class Marginals:
+    """Each row's posterior over the names of any one factor, from the cliques of an elimination that kept nothing."""
+
+    def __init__(self, cliques: Sequence[Factor]) -> None:
+        self._place = {clique.scope[0]: at for at, clique in enumerate(cliques)}
+        self._joint: dict[str, Factor] = {}
+        for scope, table in reversed(cliques):
+            sums = table.sum(0)
+            self._joint[scope[0]] = Factor(scope, table * (self.of(scope[1:]) / np.maximum(sums, 1e-300)))
+
+    def of(self, scope: Scope) -> Array:
+        if not scope:
+            return np.ones(1)
+        own, table = self._joint[min(scope, key=self._place.__getitem__)]
+        kept = [name for name in own if name in scope]
+        if len(kept) < len(own):
+            table = table.sum(tuple(at for at, name in enumerate(own) if name not in scope))
+        return table.transpose(*map(kept.index, scope), len(scope))
+
+
+def draw(cliques: Sequence[Factor], rows: Array, count: int, random: np.random.Generator) -> dict[str, Array]:
+    """So many values for each of a column of rows, from the cliques of an elimination that kept nothing."""
     values: dict[str, Array] = {}
     for (name, *given), table in reversed(cliques):
-        row = np.arange(shape[0])[:, None] % table.shape[-1]
+        row = rows % table.shape[-1]
         index: Any = (slice(None), *(values[each] for each in given), row)
         sums = np.cumsum(table, axis=0)[index]
-        values[name] = (sums[:-1] <= random.random(shape) * sums[-1]).sum(0)
+        values[name] = (sums[:-1] <= random.random((len(rows), count)) * sums[-1]).sum(0)
     return values

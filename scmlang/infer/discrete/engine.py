@@ -154,7 +154,7 @@ class Elimination:
         for start in range(0, len(rows), size):
             own = rows[start : start + size]
             cliques = _Run(self, own).marginal((), keep_cliques=True).cliques
-            blocks.append(elimination.draw(cliques, (len(own), count), random))
+            blocks.append(elimination.draw(cliques, np.arange(len(own))[:, None], count, random))
         return {name: torch.from_numpy(np.concatenate([each[name] for each in blocks])) for name in blocks[0]}
 
 

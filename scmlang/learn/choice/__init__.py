@@ -1,1 +1,1 @@
-"""x"""
+"""How a variable with no mechanism comes by one."""

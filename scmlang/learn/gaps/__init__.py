@@ -1,1 +1,1 @@
-"""x"""
+"""Fitting where cells are missing or variables unmeasured."""

@@ -1,0 +1,210 @@
+"""Candidate mechanisms, written as text, fitted, and scored on rows that they did not see."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scmlang.errors import ScmError, Source
+from scmlang.ir.printer import show_name, show_type, show_value
+from scmlang.ir.types import Type, columns
+from scmlang.learn.learner import Learner
+from scmlang.learn.learners import learn, learner_for
+from scmlang.learn.least_squares import ExactFit
+from scmlang.learn.newton import Curvature
+from scmlang.learn.objective import stacked_bends
+from scmlang.learn.observations import Cases, reals
+from scmlang.learn.smooth import Impossible, Smooth
+from scmlang.learn.structure import carried
+from scmlang.learn.table import Table
+from scmlang.learn.training import Training
+from scmlang.learn.unknowns import numbered
+from scmlang.syntax.checker import read_program
+
+_WORST = 30.0
+"""No case counts as more than this far below the median case, lest one of them decide."""
+
+
+class Column(NamedTuple):
+    name: str
+    type: Type
+    values: tuple[float, ...] = ()
+    """All that it can be, if that is known and finite."""
+
+    @property
+    def text(self) -> str:
+        return show_name(self.name)
+
+
+class Form(NamedTuple):
+    text: str
+    """From its `~` or `=` on."""
+    about: str
+
+
+class Trial(NamedTuple):
+    form: Form
+    learner: Learner
+    logs: Tensor
+    """Each case's held-out log likelihood. NaN where it has none."""
+    blanks: int
+    """How many keys its text takes."""
+    written: Form | None = None
+    """What the model gets instead, where the difference is too slight to be worth fitting."""
+    values: tuple[float, ...] = ()
+    """All that it can give, if they are few."""
+
+    @property
+    def smooth(self) -> Smooth:
+        assert isinstance(self.learner, Smooth)
+        return self.learner
+
+
+def gain(trial: Trial, over: Trial) -> tuple[float, float]:
+    """In held-out log likelihood, with its standard error."""
+    gains = trial.logs - over.logs
+    gains = gains[~gains.isnan()]
+    return float(gains.sum()), float(gains.std(correction=0)) * math.sqrt(len(gains))
+
+
+def better(simple: Trial, other: Trial | None, errors: float = 1.0) -> Trial:
+    """The other has to win clearly."""
+    if other is None:
+        return simple
+    total, error = gain(other, simple)
+    return other if total > 1 + errors * error else simple
+
+
+@dataclass
+class Bench:
+    """One variable, its parents and the rows that have them all."""
+
+    target: Column
+    parents: Sequence[Column]
+    cases: Cases
+    plain: bool = False
+    """Only the simplest forms are wanted."""
+    seed: int = 0
+    training: Training = field(default_factory=Training)
+    failure: Exception | None = None
+
+    @property
+    def observed(self) -> Tensor:
+        return self.cases.values[self.target.name]
+
+    @property
+    def terms(self) -> list[str]:
+        return [each.text for each in self.parents]
+
+    @property
+    def components(self) -> list[Column]:
+        """The parents, with arrays taken apart."""
+        return [
+            Column(name, each.type.shaped(()), each.values)
+            for each in self.parents
+            for name in columns(each.name, each.type)
+        ]
+
+    def of(self, target: Column, values: Tensor, rows: Tensor | None = None) -> Bench:
+        """For a part of the problem."""
+        cases = self.cases._replace(values={**self.cases.values, target.name: values})
+        return replace(self, target=target, cases=cases if rows is None else cases.at(rows))
+
+    def cell_counts(self, most: int) -> Tensor | None:
+        """The rows in each combination of the parents' values, if there are at most so many."""
+        if not 0 < math.prod(len(each.values) * (not each.type.shape) for each in self.parents) <= most:
+            return None
+        cell, size = torch.zeros(self.cases.size, dtype=torch.long), 1
+        for each in self.parents:
+            codes = torch.searchsorted(reals(each.values), self.cases.values[each.name].contiguous())
+            cell, size = cell * len(each.values) + codes.clamp(max=len(each.values) - 1), size * len(each.values)
+        return torch.bincount(cell, minlength=size)
+
+    def by_cell(self, entry: str) -> str:
+        """A table with this entry in each row."""
+        if not self.parents:
+            return entry
+        shown = ([show_value(value, each.type) for value in each.values] for each in self.parents)
+        cases = [", ".join(case) + ":" for case in itertools.product(*shown)]
+        width = max(map(len, cases))
+        rows = [f"{case:{width}} {entry}" for case in cases]
+        rows += ["_: undefined"] * any(each.type.kind not in ("bool", "label") for each in self.parents)
+        return f"match ({', '.join(self.terms)}) {{" + "".join(f"\n  {row}" for row in rows) + "\n}"
+
+    def learner(self, form: Form) -> tuple[Learner, int]:
+        target = self.target
+        lines = [f"{each.text}: {show_type(each.type)}" for each in self.parents]
+        lines.append(f"{target.text}{f': {show_type(target.type)}' * bool(target.type.labels)} {form.text}")
+        program = read_program(Source("<choice>", "\n".join(lines)))
+        variables, unknowns = numbered(program.variables)
+        blanks = len({node.key for node in program.variables[target.name].learned})
+        return learner_for([carried(variables, variables)[target.name]], unknowns), blanks
+
+    def trial(
+        self, form: Form, like: Trial | None = None, start: Sequence[float] | Trial | None = None
+    ) -> Trial | None:
+        """With the networks of `like`. It starts from these values of its unknowns, or from a trial that has the same."""
+        try:
+            learner, blanks = self.learner(form)
+            logs = self._fitted(learner, like, start)
+        except ExactFit:
+            raise
+        except (Impossible, ScmError, torch.linalg.LinAlgError) as error:
+            self.failure = error
+            return None
+        if logs is None:
+            return None
+        return Trial(form, learner, logs.clamp(min=float(logs.nanmedian()) - _WORST), blanks)
+
+    def _fitted(self, learner: Learner, like: Trial | None, start: Sequence[float] | Trial | None) -> Tensor | None:
+        cases = {self.target.name: self.cases}
+        if isinstance(learner, Table):
+            learner.start(cases)
+            return learner.left_out(self.cases)
+        assert isinstance(learner, Smooth)
+        learner.tolerance, learner.steps = 1e-2, 40
+        held = None
+        if isinstance(start, Trial):
+            learner.start_from(cases, start.learner.natural(start.learner.point), start.smooth)
+        elif start is not None:
+            learner.start_from(cases, reals(start))
+        else:
+            _inherit(learner, like.smooth.bases if like else {}, self.target.name)
+            learnt = learn(learner, cases, self.training, self.seed)
+            if learnt.validated is not None and learnt.logs is not None:
+                held = torch.full_like(self.observed, math.nan).index_put_((learnt.validated,), learnt.logs)
+        if learner.outcome and not learner.outcome.converged:
+            return None
+        return _left_out(learner, cases) if held is None else held
+
+
+def _inherit(learner: Smooth, bases: Mapping[str, object], name: str) -> None:
+    for key, basis in zip(learner.likelihoods[name].nets, bases.values(), strict=False):
+        learner.set_basis(key, basis)  # type: ignore[arg-type]
+
+
+def _left_out(learner: Smooth, cases: Mapping[str, Cases]) -> Tensor:
+    """Each case's log likelihood after the Newton step that leaving it out would cause."""
+    objective, point = learner.objective(cases), learner.point
+    (part,) = objective.parts
+    if not len(point):
+        return part.likelihood.of(part.cases.values, [])
+    (slopes,) = objective.slopes(point)
+    spent = sum(basis.tuned for basis in learner.bases.values()) / 2
+    if part.likelihood.has_moving_ends:
+        return slopes.logs - len(point) / part.cases.size
+    root = Curvature.of(learner.information(cases)).root()
+    doubts, first = objective.doubts(part, point, root @ root.T), torch.stack(slopes.first, dim=1)
+    leverage = (doubts * stacked_bends(slopes)).sum((1, 2)).clamp(0, 0.98)
+    steps = (doubts * first[:, None, :]).sum(2) / (1 - leverage[:, None])
+    moved = [each - step for each, step in zip(part.predictors(learner.links.values(point)), steps.T, strict=True)]
+    logs = part.likelihood.of(part.cases.values, moved)
+    # A step can leave an argument's range, and then its first-order effect stands in.
+    logs = torch.where(logs > -math.inf, logs, slopes.logs - (steps * first).sum(1).abs())
+    return logs - spent / part.cases.size

@@ -1,0 +1,88 @@
+"""What the command line and the Python API ask of the learners."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from scmlang.errors import FitWarning, ScmError, listing
+from scmlang.infer.questions import Answer
+from scmlang.infer.tally import Effort
+from scmlang.infer.units import Units
+from scmlang.ir.program import Program
+from scmlang.learn.bootstrap import Bootstrap, variables_now
+from scmlang.learn.estimation import Progress, Settings
+from scmlang.learn.fitting import Fitting, has_unknowns
+from scmlang.learn.learner import Finding
+from scmlang.learn.preparing import Prepared, prepare
+from scmlang.learn.report import FitReport
+from scmlang.learn.sheet import Sheet
+from scmlang.learn.training import Training
+from scmlang.seeds import TOLERANCE
+from scmlang.syntax.fragments import Fragments
+
+
+@dataclass(frozen=True)
+class Request:
+    data: Any
+    weights: str | None = None
+    interventions: str | None = None
+    columns: str | None = None
+    seed: int = 0
+    tolerance: float = TOLERANCE
+    training: Training = field(default_factory=Training)
+    progress: Progress = lambda doing, done, total: None
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.seed, Effort.asked(None, self.tolerance).tolerance, self.training, self.progress)
+
+    def prepared(self, program: Program) -> Prepared:
+        return prepare(program, Sheet(self.data, program.variables, self.columns, self.weights, self.interventions))
+
+
+def fit(program: Program, request: Request) -> tuple[Program, FitReport]:
+    if not has_unknowns(program):
+        raise ScmError("this model has nothing to fit: write `?` for a number, or leave out a variable's mechanism")
+    fitting = Fitting(request.prepared(program), request.settings)
+    return fitting.program(), fitting.report()
+
+
+class FittedQuestions:
+    """Queries of a model that is fitted for them."""
+
+    def __init__(self, program: Program, texts: Sequence[str], request: Request, *, about_rows: bool) -> None:
+        self.seed, self.fitting = (
+            request.seed,
+            Fitting(request.prepared(program), request.settings, roots_matter=not about_rows),
+        )
+        self.queries = list(map(Fragments(self.fitting.template).query, texts))
+        self.variables = variables_now(self.fitting, rounded=True)
+
+    def about_rows(self, effort: Effort) -> list[Answer]:
+        """With the measured roots as the fitted rows have them."""
+        bootstrap = Bootstrap(self.fitting, self.queries, effort, self.seed, None)
+        return self._noted(bootstrap.with_intervals(bootstrap.answers()), ("dependent roots", "undetermined"))
+
+    def with_intervals(
+        self, answers: Sequence[Answer], evidence: Sequence[str], units: Units, effort: Effort
+    ) -> list[Answer]:
+        """For answers about other units, of which these are a sample."""
+        bootstrap = Bootstrap(self.fitting, self.queries, effort, self.seed, (evidence, units))
+        return self._noted(bootstrap.with_intervals(answers), ("undetermined",))
+
+    def _noted(self, answers: Sequence[Answer], settled: Collection[str]) -> list[Answer]:
+        notes = [each.text for each in self.fitting.findings if each.kind not in settled]
+        return [replace(each, notes=(*each.notes, *notes)) for each in answers]
+
+    def summary(self, answers: Sequence[Answer]) -> str:
+        fitting, roots = self.fitting, [name for name in answers[0].evidence if name in self.fitting.roots]
+        chosen = [f"{name}: {about}" for name, about in fitting.chosen.items() if name not in roots]
+        return "; ".join([f"fitted to {fitting.data.extent}", *[f"chose {listing(chosen, 8, '; ')}"] * bool(chosen)])
+
+
+def warn(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        warnings.warn(finding.text, FitWarning, stacklevel=3)

@@ -1,0 +1,131 @@
+"""A model and a table, brought into agreement: labels written in, and rows weighed and marked."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scmlang.errors import ModelError, ScmError, Source
+from scmlang.ir import build
+from scmlang.ir.nodes import Const, Dist, Expr, Learned
+from scmlang.ir.printer import show_program
+from scmlang.ir.program import Program, Variable, Variables
+from scmlang.ir.types import columns
+from scmlang.learn.observations import Observations
+from scmlang.learn.sheet import Sheet, is_open
+from scmlang.syntax.checker import read_program
+from scmlang.syntax.editing import Editor, spelt_out
+from scmlang.syntax.fragments import Fragments
+
+_UNTOUCHED = ("none", "-", "obs", "observed", "observational")
+
+
+class Prepared(NamedTuple):
+    program: Program
+    observations: Observations
+    unordered: frozenset[str]
+    """The variables whose labels came in no order."""
+
+
+def prepare(program: Program, sheet: Sheet) -> Prepared:
+    if program.applied:
+        raise ScmError(
+            "a model with a `do` in force cannot be fitted; fit it first, and mark experiments' rows instead"
+        )
+    program = spelt_out(program if program.source else _with_blank_tables(program))
+    editor, unordered = Editor(program), set()
+    for name, variable in program.variables.items():
+        if not (variable.visible and is_open(variable)):
+            continue
+        if sheet.has(name) and (found := sheet.labels(variable)):
+            editor.set_type(name, found[0])
+            if not found[1]:
+                editor.set_coupling(name)
+                unordered.add(name)
+        elif variable.type.kind == "label" and variable.body is None:
+            raise ModelError.at(
+                variable.span, f"`{name}` has no column to give its labels", "list them, as in `{a, b}`"
+            )
+    program = editor.checked()
+    observations = _marked(sheet.observations(program.variables), sheet, program)
+    return Prepared(program, _weighed(observations), frozenset(unordered))
+
+
+def _with_blank_tables(program: Program) -> Program:
+    """A network from another tool's file has its tables learnt afresh."""
+
+    def blank(node: Expr) -> Expr:
+        if isinstance(node, Dist) and node.family == "Categorical":
+            return replace(node, args=(Learned(node.args[0].type, (), ""),))
+        return node
+
+    def blanked(variable: Variable) -> Variable:
+        return replace(variable, body=variable.body and build.rewrite(variable.body, blank))
+
+    variables = {name: blanked(variable) for name, variable in program.variables.items()}
+    return read_program(Source("<network>", show_program(replace(program, variables=variables))))
+
+
+def _weighed(observations: Observations) -> Observations:
+    weights = observations.weights
+    if weights is None:
+        return observations
+    if not weights.any():
+        raise ScmError("every weight is 0")
+    if not weights.all():
+        observations, weights = observations.at(weights.nonzero()[:, 0]), weights[weights > 0]
+    if not weights.frac().any():
+        return observations
+    weights = weights / weights.max()
+    return replace(observations, weights=weights * weights.sum() / weights.square().sum(), are_counts=False)
+
+
+def _marked(observations: Observations, sheet: Sheet, program: Program) -> Observations:
+    intervened: dict[str, Tensor] = {}
+    variables = program.variables
+    for text, where in sheet.marks():
+        rows = torch.from_numpy(where)
+        place = f"{sheet.label(int(where.argmax()))}, column `{sheet.interventions}`"
+        for target, value in _settings(text, program, place):
+            for at, name in enumerate(columns(target, variables[target].type)):
+                lacking = rows & observations.unknown(name)
+                if lacking.any() and isinstance(value, Const):
+                    column = observations.columns.get(name, torch.full(rows.shape, torch.nan, dtype=torch.float64))
+                    filled = column.masked_fill(lacking, value.values[at % len(value.values)])
+                    observations = observations.with_columns({name: filled})
+                elif lacking.any() and any(target in each.inputs for each in variables.values()):
+                    row = sheet.label(int(lacking.byte().argmax()))
+                    raise ScmError(f"{row}: `{name}` was set by an intervention, so the row must give its value")
+                intervened[name] = rows | intervened.get(name, False)
+    return replace(observations, intervened=intervened)
+
+
+def _settings(text: str, program: Program, place: str) -> list[tuple[str, Expr | None]]:
+    """The variables that a mark names, each with its new mechanism if that is given."""
+    variables = program.variables
+    names = [text] if text in variables else [each.strip() for each in text.replace(";", ",").split(",")]
+    if text not in program.interventions and all(name in variables for name in names):
+        settings: list[tuple[str, Expr | None]] = [(name, None) for name in names]
+    elif text not in program.interventions and text.lower() in _UNTOUCHED:
+        return []
+    else:
+        try:
+            settings = [(each.target, each.value) for each in Fragments(program).intervention([text])]
+        except ModelError as error:
+            message, _, hint = error.diagnostics[0]
+            raise ScmError(
+                f"{place}: `{text[:60]}` is no variable or intervention ({'; '.join(filter(None, [message, hint]))}). "
+                "Leave the cell empty where nothing was done"
+            ) from None
+    return [pair for target, value in settings for pair in _reached(target, value, variables)]
+
+
+def _reached(target: str, value: Expr | None, variables: Variables) -> list[tuple[str, Expr | None]]:
+    """A changed param changes each mechanism that reads it."""
+    if not variables[target].constant:
+        return [(target, value)]
+    readers = (name for name, each in variables.items() if target in each.reads)
+    return [pair for name in readers for pair in _reached(name, None, variables)]

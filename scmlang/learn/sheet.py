@@ -1,0 +1,226 @@
+"""A whole table, read before the types of all its columns are known."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from scmlang import limits
+from scmlang.data import as_frame, cells_of, decoded_units
+from scmlang.errors import ScmError, listing, nearest
+from scmlang.formats.cells import Array, BadCell, Cells, found_labels, is_number
+from scmlang.formats.columns import Schema, is_slip, listed
+from scmlang.formats.reader import read_table
+from scmlang.infer import parallel
+from scmlang.ir.program import Variable, Variables
+from scmlang.ir.types import REAL, Type, columns, labelled
+from scmlang.learn.observations import Observations
+
+Chunk = Array | pa.Array
+"""Values, or cells that are still to be decoded."""
+
+
+def is_open(variable: Variable) -> bool:
+    """Its column decides whether it has labels, or which."""
+    if variable.type.kind == "label":
+        return not variable.type.labels
+    return variable.body is None and not variable.typed
+
+
+class Sheet:
+    count: int
+    label: Callable[[int], str]
+
+    def __init__(
+        self,
+        data: Any,
+        variables: Variables,
+        names: str | None = None,
+        weights: str | None = None,
+        interventions: str | None = None,
+    ) -> None:
+        self.weights, self.interventions = weights, interventions
+        extras = {weights: REAL, interventions: Type("label")}
+        wanted = dict(variables)
+        for name, type_ in extras.items():
+            if name is not None:
+                if not isinstance(name, str) or name in wanted or weights == interventions:
+                    raise ScmError(f"weights and interventions each need a column's name of their own, not `{name}`")
+                wanted[name] = Variable(name, "endogenous", type_, None, typed=True)
+        self._wanted, self._schema = wanted, Schema(wanted, given=[])
+        self._open = {name for name, each in wanted.items() if each.visible and is_open(each)}
+        self._chunks: dict[str, list[Chunk]] = {}
+        self._categories: dict[str, bool] = {}
+        """The columns that pandas holds as categories, and whether those are ordered."""
+        self.is_file = isinstance(data, str | os.PathLike)
+        self.origin = str(data) if self.is_file else "the data"
+        self._read_file(data, names) if self.is_file else self._read_frame(*as_frame(data, variables))
+        if not self.count:
+            raise ScmError(f"{self.origin} has no rows")
+
+    def _match(self, headers: Sequence[str]) -> dict[int, str]:
+        known = self._schema.match(headers, self.origin)
+        others, present = [header for at, header in enumerate(headers) if at not in known], set(known.values())
+        for variable in self._wanted.values():
+            absent = [each for each in columns(variable.name, variable.type) if each not in present]
+            if not (absent and variable.visible and variable.role == "endogenous"):
+                continue
+            derived = variable.body and not (variable.noises or variable.learned)
+            if derived and not any(is_slip(header.casefold(), absent[0].casefold()) for header in others):
+                continue
+            closest = nearest(absent[0], others, 0)
+            hint = f"The nearest is `{closest}`" if closest is not None else f"Its columns are {listing(headers, 8)}"
+            if not known:
+                hint += ". If the file has no header, name its columns with --columns" * self.is_file
+            elif variable.name not in (self.weights, self.interventions):
+                hint += ". If it was not measured, declare it `latent`"
+            raise ScmError(f"{self.origin} has no column for `{absent[0]}`. {hint}")
+        return known
+
+    def _read_file(self, path: Any, names: str | None) -> None:
+        table = read_table(path, self._schema.column, listed(names) if names else None)
+        self._reader, types = Cells(table.separator), self._schema.types
+        known, lines = self._match(table.headers), list[Array]()
+
+        def label(row: int) -> str:
+            return f"{path}, row {row + 1}" + f" (line {np.concatenate(lines)[row]})" * table.has_lines
+
+        def kept(item: tuple[str, pa.Array]) -> Chunk:
+            name, cells = item
+            # Text is kept only where it may be labels, and then each spelling once.
+            if name in self._open and (types[name].kind == "label" or _repeats(cells)):
+                return cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
+            return self._decoded(name, cells, types[name], self.count)
+
+        self.count, self.label = 0, label
+        for piece in table.pieces:
+            lines.append(piece.lines)
+            own = {name: piece.columns[at] for at, name in known.items()}
+            self._reader.look_over(cells for name, cells in own.items() if types[name].kind != "label")
+            for name, chunk in zip(own, parallel.in_order(kept, own.items()), strict=True):
+                self._chunks.setdefault(name, []).append(chunk)
+                if pa.types.is_dictionary(own[name].type):
+                    self._categories[name] = own[name].type.ordered
+            self.count += len(piece.lines)
+
+    def _read_frame(self, frame: Any, codes: Mapping[str, Array]) -> None:
+        self._reader, self.count, index = Cells(), len(frame), frame.index
+        self.label = lambda row: f"row {index[row]}"
+        known = self._match([str(name) for name in frame.columns])
+        for at, (_, series) in enumerate(frame.items()):
+            if (name := known.get(at)) is None:
+                continue
+            chunk = codes[name] if name in codes else cells_of(series, self._schema.types[name])
+            if isinstance(chunk, pa.Array) and pa.types.is_dictionary(chunk.type):
+                self._categories[name] = chunk.type.ordered
+            self._chunks[name] = [chunk]
+
+    def _decoded(self, name: str, chunk: Chunk, type_: Type, first: int) -> Array:
+        try:
+            return chunk if isinstance(chunk, np.ndarray) else self._reader.decode(chunk, type_)
+        except BadCell as error:
+            raise ScmError(f"{self.label(first + error.position)}, column `{name}`: {error}") from None
+
+    def _values(self, name: str, type_: Type) -> Array:
+        parts, first = [], 0
+        for chunk in self._chunks[name]:
+            parts.append(self._decoded(name, chunk, type_, first))
+            first += len(chunk)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def has(self, name: str) -> bool:
+        return name in self._chunks
+
+    def _distinct(self, name: str) -> list[Any]:
+        cells: dict[Any, None] = {}
+        for chunk in self._chunks[name]:
+            if isinstance(chunk, np.ndarray):
+                own = pa.array(np.unique(chunk[~np.isnan(chunk)]))
+            elif pa.types.is_dictionary(chunk.type):
+                own = chunk.dictionary.take(np.unique(chunk.indices.drop_null().to_numpy()))
+            else:
+                own = pc.unique(chunk)
+            cells.update(dict.fromkeys(own[: 4 * limits.FOUND_LABELS].to_pylist()))
+        return list(cells)
+
+    def labels(self, variable: Variable) -> tuple[Type, bool] | None:
+        """The labels of an open variable's column, and whether they came in an order. None if it holds numbers."""
+        name = variable.name
+        if variable.type.kind != "label":
+            if any(isinstance(chunk, np.ndarray) for chunk in self._chunks[name]):
+                return None
+            try:
+                values = self._values(name, REAL)
+            except ScmError as error:
+                self._refuse_stray_text(name, error)
+            else:
+                if name not in self._categories or np.isin(values[~np.isnan(values)], (0, 1)).all():
+                    return None
+        ordered = self._categories.get(name, False)
+        try:
+            labels = found_labels(self._distinct(name), ordered=ordered)
+        except ScmError as error:
+            raise ScmError(f"{self.origin}, column `{name}`: {error}") from None
+        if not labels:
+            raise ScmError(f"the column `{name}` of {self.origin} is empty")
+        if len(labels) > limits.FOUND_LABELS or len(labels) > max(0.9 * self.count, 20):
+            raise ScmError(
+                f"the column `{name}` of {self.origin} has too many different values to be labels, such as "
+                f"`{labels[0][:40]}`. Leave it out of the model, group its values, or turn them into numbers"
+            )
+        return labelled(labels), ordered
+
+    def _refuse_stray_text(self, name: str, error: ScmError) -> None:
+        """A column of numbers with a few other cells, such as `?`, is no column of labels."""
+        texts = [str(cell) for cell in self._distinct(name) if cell is not None]
+        numbers = sum(map(is_number, texts))
+        if name not in self._categories and numbers > len(texts) / 2:
+            raise ScmError(f"{error}. Empty the cell if it is missing; if the values are labels, write `{name}: label`")
+
+    def marks(self) -> list[tuple[str, Array]]:
+        """Each text in the column of interventions, with the rows that have it."""
+        if self.interventions is None:
+            return []
+        texts = [
+            text for cell in self._distinct(self.interventions) if cell is not None and (text := str(cell).strip())
+        ]
+        codes = self._values(self.interventions, labelled(dict.fromkeys(texts)))
+        return [(text, codes == code) for code, text in enumerate(dict.fromkeys(texts))]
+
+    def observations(self, variables: Variables) -> Observations:
+        """A column with no value in it counts as absent, unless its variable is measured."""
+        types = Schema(variables).types | {name: REAL for name in [self.weights] if name}
+        decoders = {name: functools.partial(self._values, name, types[name]) for name in types if self.has(name)}
+        units = decoded_units(decoders, types, self.count, 0, self.label)
+        empty = {name for name in units.gaps if np.isnan(units.columns[name]).all()}
+        for variable in (each for each in variables.values() if each.role == "endogenous"):
+            if lacking := empty.intersection(columns(variable.name, variable.type)):
+                raise ScmError(
+                    f"the column `{lacking.pop()}` of {self.origin} is empty. If it was not measured, declare it `latent`"
+                )
+        values = _as_tensors((name, own) for name, own in units.columns.items() if name not in empty - {self.weights})
+        weights = values.pop(self.weights or "", None)
+        found = Observations(self.count, values, frozenset(units.gaps) & values.keys(), self.label, weights)
+        if weights is not None and (bad := ~(weights >= 0)).any():
+            row = int(bad.byte().argmax())
+            raise ScmError(f"{self.label(row)}, column `{self.weights}`: a weight must be a number, 0 or more")
+        return found
+
+
+def _repeats(cells: pa.Array) -> bool:
+    return len(pc.unique(cells[: 4 * limits.FOUND_LABELS])) <= 2 * limits.FOUND_LABELS
+
+
+def _as_tensors(arrays: Iterable[tuple[str, Array]]) -> dict[str, torch.Tensor]:
+    with warnings.catch_warnings():
+        # Nothing here writes to a column.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return {name: torch.from_numpy(np.ascontiguousarray(values)) for name, values in arrays}

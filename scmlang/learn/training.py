@@ -1,0 +1,160 @@
+"""The one training loop: Adam on mini-batches, with cosine decay, clipping and early stopping."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scmlang.errors import ScmError, Unanswerable
+
+_CHECKS = 60
+_PATIENCE = 15
+_MOST_VALIDATED = 8192
+
+
+@dataclass(frozen=True)
+class Training:
+    """What is left as None is chosen from the data's size."""
+
+    epochs: int | None = None
+    batch_size: int | None = None
+    rate: float | None = None
+    validation: float = 0.15
+    """The share of the rows that decide when to stop, and are not trained on."""
+    device: str | torch.device | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "rate"):
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, int | float) and 0 < value < math.inf
+            ):
+                raise ScmError(f"{name} must be above 0, not {value!r}")
+        if not 0 <= self.validation < 1:
+            raise ScmError(f"validation is a share of the rows, from 0 to below 1, not {self.validation!r}")
+
+
+class Epoch(NamedTuple):
+    epoch: float
+    training: float
+    validation: float
+
+
+class Trained(NamedTuple):
+    history: list[Epoch]
+    validated: Tensor
+    """The rows that were held out."""
+
+
+Loss = Callable[[Tensor, float | None], Tensor]
+"""The mean loss of some rows, given how far the training is from 0 to 1; or given None, for validation."""
+
+
+def train(
+    loss: Loss,
+    parameters: Sequence[Tensor],
+    rows: Tensor,
+    settings: Training,
+    random: torch.Generator,
+    *,
+    steps: int = 2500,
+    rate: float = 0.01,
+    warm_up: float = 0.0,
+    report: Callable[[float], object] = lambda share: None,
+) -> Trained:
+    """Leaves the parameters at their best on the held-out rows.
+
+    `rows` names the unit of each case, and a unit's cases are held out together. `steps` and `rate`
+    hold unless the settings say otherwise. Nothing before the share `warm_up` of the steps counts as best.
+    """
+    units, unit_of = rows.unique(return_inverse=True)
+    held_units = min(round(settings.validation * len(units)), _MOST_VALIDATED)
+    is_held = torch.randperm(len(units), generator=random)[unit_of] < held_units
+    held, used = is_held.nonzero()[:, 0], (~is_held).nonzero()[:, 0]
+    size = min(settings.batch_size or min(max(len(used) // 16, 64), 512), len(used))
+    if settings.epochs:
+        steps = math.ceil(settings.epochs * len(used) / size)
+    else:
+        steps = round(steps * min(max(len(used) / 5000, 0.4), 3) ** 0.75)
+    adam, interval = _Adam(parameters), max(steps // _CHECKS, 1)
+    best, kept, waited = math.inf, [each.detach().clone() for each in parameters], 0
+    history, losses, queue = list[Epoch](), list[Tensor](), used[:0]
+    for step in range(1, steps + 1):
+        if len(queue) < size:
+            queue = used[torch.randperm(len(used), generator=random)]
+        batch, queue = queue[:size], queue[size:]
+        with torch.enable_grad():
+            value = loss(batch, step / steps)
+        schedule = min(step / (0.02 * steps), 1) * (0.5 + 0.5 * math.cos(math.pi * step / (steps + 1)))
+        adam.step(value, (settings.rate or rate) * schedule)
+        losses.append(value.detach())
+        if step % interval and step < steps:
+            continue
+        with torch.no_grad():
+            trained = float(torch.stack(losses).nanmean())
+            score = (
+                sum(float(loss(part, None)) * len(part) for part in held.split(2048)) / len(held)
+                if len(held)
+                else math.nan
+            )
+        history.append(Epoch(step * size / len(used), trained, score))
+        losses, waited = [], waited + 1
+        report(step / steps)
+        if step >= warm_up * steps and (score < best or (not len(held) and math.isfinite(trained))):
+            best, kept, waited = score if len(held) else trained, [each.detach().clone() for each in parameters], 0
+        elif waited >= _PATIENCE and math.isfinite(best) and score > best + 2 * _wobble(history):
+            break
+    if not math.isfinite(best):
+        raise Unanswerable("training did not converge: its loss is not a number")
+    with torch.no_grad():
+        for parameter, value in zip(parameters, kept, strict=True):
+            parameter.copy_(value)
+    return Trained(history, held)
+
+
+def _wobble(history: Sequence[Epoch]) -> float:
+    """While the rate is high, the loss jumps about, which is no sign of overfitting."""
+    recent = torch.tensor([each.validation for each in history[-8:]], dtype=torch.float64)
+    return float(recent.diff().abs().median())
+
+
+class _Adam:
+    """On torch's functional form, since its optimiser classes take over a second to import."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = list(parameters)
+        self.means, self.squares = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
+        self.steps = [torch.zeros((), dtype=torch.float32, device=each.device) for each in parameters]
+        self.usual_norm = math.inf
+
+    def step(self, loss: Tensor, rate: float) -> None:
+        from torch.optim.adam import adam
+
+        gradients = [each.contiguous() for each in torch.autograd.grad(loss, self.parameters, materialize_grads=True)]
+        norm = float(torch.nn.utils.get_total_norm(gradients, foreach=True))
+        if not math.isfinite(norm):
+            return
+        if norm > (limit := 3 * self.usual_norm):
+            gradients, norm = [each * (limit / norm) for each in gradients], limit
+        self.usual_norm = 0.95 * self.usual_norm + 0.05 * norm if math.isfinite(self.usual_norm) else norm or math.inf
+        with torch.no_grad():
+            adam(
+                self.parameters,
+                gradients,
+                self.means,
+                self.squares,
+                [],
+                self.steps,
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.99,
+                lr=rate,
+                weight_decay=0.0,
+                eps=1e-10,
+                maximize=False,
+            )
