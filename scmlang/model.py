@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from scmlang import arguments, asking
 from scmlang.arguments import Action
-from scmlang.compile.modules import Named, ParametricCPD, as_stored, bound, starting_parameters, stored_nets
+from scmlang.compile.modules import Named, ParametricCPD, as_stored, bound, frozen, starting_parameters, stored_nets
 from scmlang.compile.tensors import common_rows, is_per_row, run_on_tensors
 from scmlang.errors import ScmError, Source
 from scmlang.families.elementwise import lazy
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from scmlang.data import DataInMemory, Given
+    from scmlang.learn.judging.evaluation import Evaluation
     from scmlang.learn.report import FitReport
 
 
@@ -278,6 +279,21 @@ class ProbabilisticModel(nn.Module):
         fitted.report = report
         return fitted
 
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        treatment: str | Sequence[str] | None = None,
+        weights: str | None = None,
+        interventions: str | None = None,
+        seed: int | None = None,
+    ) -> Evaluation:
+        """How well each mechanism predicts these rows, whether the graph's independences hold, and overlap."""
+        from scmlang.learn import front
+
+        request = front.Request(data, weights, interventions, seed=answer_seed(seed))
+        return front.evaluate(self._as_it_stands(), request, [treatment] if isinstance(treatment, str) else treatment)
+
     def _evidence(
         self, data: Any, given: Given, draws: int | None, tolerance: float, tensors: Mapping[str, Tensor] | None = None
     ) -> tuple[DataInMemory, Units, Effort, int | None]:
@@ -298,7 +314,7 @@ class ProbabilisticModel(nn.Module):
         key = b"".join(tensor.detach().double().cpu().numpy().tobytes() for tensor in tensors)
         if (compiled := self._latest.get(key)) is None:
             self._latest.clear()
-            variables = with_values(bound(self._variables, self.nets), shared)
+            variables = with_values(bound(self._variables, frozen(self.nets)), shared)
             compiled = self._latest[key] = asking.Compiled(self._fragments, variables, self.program.remarks)
         return compiled
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from scmlang.infer.questions import Answer
+    from scmlang.learn.judging.evaluation import Evaluation
 
 MOST_PANELS = 12
 _COLOURS = ("#1f6fb2", "#e08600")
@@ -76,7 +77,7 @@ def plot_answers(answers: Sequence[Answer], path: str) -> None:
         for label, points in curves.items():
             x, y = [row.at[axis] for row in points], np.array([row.value for row in points])
             (line,) = panel.plot(x, y, marker="o", markersize=3, label=_text(label))
-            panel.fill_between(x, y - _margins(points), y + _margins(points), color=line.get_color(), alpha=0.25, lw=0)
+            panel.fill_between(x, *(y + _margins(points) * [[-1], [1]]), color=line.get_color(), alpha=0.25, lw=0)
         panel.set_xlabel(_text(axis))
         if 1 < len(curves) <= MOST_PANELS:
             panel.legend(frameon=False)
@@ -84,7 +85,12 @@ def plot_answers(answers: Sequence[Answer], path: str) -> None:
 
 
 def _margins(rows: Sequence[Answer]) -> Any:
-    return np.nan_to_num(1.96 * np.array([row.stderr for row in rows]), posinf=np.nan)
+    """Below and above each value."""
+    own = [
+        (row.value - row.interval[0], row.interval[1] - row.value) if row.interval else (1.96 * row.stderr,) * 2
+        for row in rows
+    ]
+    return np.nan_to_num(np.array(own).T, posinf=np.nan)
 
 
 def plot_worlds(worlds: dict[str, pd.DataFrame], path: str) -> None:
@@ -115,4 +121,38 @@ def plot_worlds(worlds: dict[str, pd.DataFrame], path: str) -> None:
     panels[0].set_ylabel("share of units")
     if len(worlds) > 1:
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    _save(figure, path)
+
+
+def plot_evaluation(evaluation: Evaluation, path: str) -> None:
+    figure, (calibration, tests, *others) = _panels(min(2 + len(evaluation.arms), MOST_PANELS), 6)
+    errors = {each.variable: each.calibration_error or 0 for each in evaluation.scores}
+    for at, name in enumerate(sorted(evaluation.curves, key=errors.__getitem__, reverse=True)[:60]):
+        style: dict[str, Any] = {"label": " " + _text(name)} if at < 10 else {"color": "0.8", "zorder": 0}
+        calibration.plot(*evaluation.curves[name], marker=".", markersize=3, **style)
+    calibration.plot([0, 1], [0, 1], ":", color="black")
+    calibration.set(title="Calibration", xlabel="probability given", ylabel="share of rows")
+    if evaluation.curves:
+        calibration.legend(frameon=False, fontsize=8)
+    count, failed = len(evaluation.tests), len(evaluation.failed)
+    expected = -np.log10((np.arange(count) + 0.5) / max(count, 1))
+    seen = -np.log10([max(each.p_value, 1e-16) for each in evaluation.tests])
+    tests.scatter(expected, seen, 12, [_COLOURS[at < failed] for at in range(count)])
+    tests.axline((0, 0), slope=1, linestyle=":", color="black")
+    for at, each in enumerate(evaluation.failed[:3]):
+        place = {"xytext": (-4, -12 * at - 4), "textcoords": "offset points", "ha": "right", "va": "top"}
+        tests.annotate(_text(f"{each.first}, {each.second}"), (expected[at], seen[at]), fontsize=8, **place)
+    tests.set(title="Implied independences", xlabel="-log10 p, if all hold", ylabel="-log10 p")
+    for panel, (name, (values, predicted)) in zip(others, evaluation.arms.items(), strict=False):
+        arms = np.unique(values)
+        panel.set_title(_text(f"Overlap of {name}"))
+        if len(arms) > 12:
+            panel.scatter(predicted[:3000], values[:3000], 4, _COLOURS[0], alpha=0.4)
+            panel.set(xlabel="as its causes predict", ylabel="as it is")
+            continue
+        for label, own in {"units that have it": values == arms[-1], "the others": values != arms[-1]}.items():
+            counts, edges = np.histogram(predicted[own], 25, (0, 1))
+            panel.stairs(counts / max(own.sum(), 1), edges, fill=True, alpha=0.55, label=label)
+        panel.set(xlabel="chance of its last value", ylabel="share of units")
+        panel.legend(frameon=False)
     _save(figure, path)

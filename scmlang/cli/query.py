@@ -48,7 +48,6 @@ def query(
       scmlang query models/smoking.scm effect --data people.csv -o effects.csv
       scmlang query models/heart_rate.scm 'E(heart_rate{exercise = e}) for e in [0, 0.5, 1]' --plot curve.png
     """
-    from scmlang.ir.intervene import realize
     from scmlang.syntax.fragments import Fragments
 
     options.need_data(data, given=given)
@@ -63,8 +62,7 @@ def query(
 
     from scmlang import plots
     from scmlang.cli import tables
-    from scmlang.compile.modules import bound, starting_parameters, stored_nets
-    from scmlang.infer.scene import with_values
+    from scmlang.infer.scene import ready_to_run
     from scmlang.infer.tally import Effort
 
     plots.require_picture_name(plot)
@@ -77,9 +75,7 @@ def query(
             fitted = front.FittedQuestions(program, texts, request, about_rows=not data)
             variables, asked = fitted.variables, fitted.queries
         else:
-            variables = with_values(
-                bound(realize(program), stored_nets(program)), starting_parameters(program.variables)
-            )
+            variables = ready_to_run(program)
         source = tables.open_data(data, variables, given, columns)
         if fitted and not source:
             answers = fitted.about_rows(effort)

@@ -9,13 +9,15 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from scmlang.cli import display
+from scmlang.errors import listing
 
 if TYPE_CHECKING:
     from scmlang.infer.questions import Answer
     from scmlang.infer.summary import Figures, Line
+    from scmlang.learn.judging.evaluation import Evaluation
     from scmlang.learn.report import FitReport
 
-_MOST_TERMS = 60
+_MOST_TERMS, _MOST_FAILURES = 60, 15
 
 
 def print_summary(lines: Sequence[Line], file: TextIO) -> None:
@@ -107,4 +109,56 @@ def fit_as_json(report: FitReport) -> dict[str, Any]:
         "mechanisms": report.mechanisms,
         "coefficients": report.estimates,
         "findings": report.findings,
+    }
+
+
+def print_evaluation(evaluation: Evaluation, origin: str, file: TextIO) -> None:
+    def share(value: float | None) -> str:
+        return "" if value is None else f"{value:.1%}"
+
+    print(display.printable(f"{origin}: {evaluation.rows:,} rows; {evaluation.method}"), end="\n\n", file=file)
+    headers = [
+        "variable",
+        "rows",
+        "log likelihood",
+        "impossible",
+        "CRPS",
+        "accuracy",
+        "in 90% interval",
+        "calibration error",
+    ]
+    table = [
+        [
+            name,
+            f"{rows:,}",
+            display.number(logs),
+            f"{impossible:,}" * bool(impossible),
+            display.number(crps),
+            *map(share, shares),
+        ]
+        for name, rows, logs, impossible, crps, *shares, _ in evaluation.scores
+    ]
+    used = [at for at in range(len(headers)) if any(row[at] for row in table)]
+    if table:
+        display.print_table([headers[at] for at in used], [[row[at] for at in used] for row in table], file)
+    if evaluation.failed:
+        table = [
+            [f"{first} and {second}", listing(given, 6) or "nothing", display.number(adjusted, 2)]
+            for first, second, given, _, adjusted in evaluation.failed[:_MOST_FAILURES]
+        ]
+        print(file=file)
+        display.print_table(["not independent", "given", "adjusted p"], table, file, left=(0, 1))
+    print_notes(evaluation.verdicts(), file)
+
+
+def evaluation_as_json(evaluation: Evaluation) -> dict[str, Any]:
+    return {
+        "rows": evaluation.rows,
+        "method": evaluation.method,
+        "variables": evaluation.scores,
+        "miscalibrated": evaluation.miscalibrated,
+        "independences": evaluation.tests,
+        "missing_edges": evaluation.missing_edges,
+        "overlap": evaluation.overlap,
+        "notes": evaluation.notes,
     }

@@ -11,7 +11,7 @@ import numpy as np
 
 from scmlang.asking import draw_column
 from scmlang.cli import display, tables
-from scmlang.compile.modules import bound, starting_parameters, stored_nets
+from scmlang.compile.modules import bound, frozen, starting_parameters, stored_nets
 from scmlang.errors import ScmError, counted
 from scmlang.infer.abduction import ANCESTRAL
 from scmlang.infer.columns import column_names
@@ -56,7 +56,7 @@ class Run:
     ) -> None:
         self.program, self.action, self.facts, self.rows, self.seed = program, action, facts, rows, seed
         self.effort = replace(effort, draws=rows and max(rows, 2))
-        self.declared = bound(realize(program), stored_nets(program))
+        self.declared = bound(realize(program), frozen(stored_nets(program)))
         self.parameters = starting_parameters(program.variables)
         self.variables = with_values(self.declared, self.parameters)
         self.first_units, self.evidence = Units(), list[str]()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -80,6 +81,11 @@ def stored_nets(program: Program) -> dict[str, nn.Module]:
         except (KeyError, RuntimeError):
             raise ModelError.at(node.span, "the stored weights do not fit this network") from None
     return nets
+
+
+def frozen(nets: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Copies as the engines need them: on the CPU, in float64, and with no gradients of their own."""
+    return {key: copy.deepcopy(net).to("cpu", torch.float64).requires_grad_(False).eval() for key, net in nets.items()}
 
 
 def as_stored(node: Net, net: nn.Module) -> StoredNet:

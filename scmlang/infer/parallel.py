@@ -40,7 +40,19 @@ def cores() -> int:
 @contextmanager
 def on_one_core() -> Iterator[None]:
     """Work that torch splits among threads is rounded differently where it is split."""
-    if getattr(_Cores.inside, "now", False):
+    was_inside = getattr(_Cores.inside, "now", False)
+    with between_pools():
+        try:
+            _Cores.inside.now = True
+            yield
+        finally:
+            _Cores.inside.now = was_inside
+
+
+@contextmanager
+def between_pools() -> Iterator[None]:
+    """Torch runs on one core, but `in_order` still spreads its jobs over all of them."""
+    if getattr(_Cores.inside, "narrow", False):
         yield
         return
     with _Cores.lock:
@@ -50,12 +62,12 @@ def on_one_core() -> Iterator[None]:
         _Cores.narrowed += 1
         torch.set_num_threads(1)
     try:
-        _Cores.inside.now = True
+        _Cores.inside.narrow = True
         with torch.no_grad():
             yield
     finally:
         with _Cores.lock:
-            _Cores.inside.now = False
+            _Cores.inside.narrow = False
             _Cores.narrowed -= 1
             torch.set_num_threads(own if own > 1 else _Cores.outside)
 

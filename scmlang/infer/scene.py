@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from scmlang.compile.modules import bound, frozen, starting_parameters, stored_nets
 from scmlang.compile.tensors import is_per_row
 from scmlang.errors import ScmError
 from scmlang.infer.abduction import NeedsWholeRows
@@ -16,9 +17,10 @@ from scmlang.infer.problem import Problem
 from scmlang.infer.tally import Effort, Tally, Target
 from scmlang.infer.units import Units, data_key
 from scmlang.ir import algebra, build
+from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Call, Cast, Const, Expr, Learned, Ref, Supplied
 from scmlang.ir.printer import show
-from scmlang.ir.program import Intervention, Variables
+from scmlang.ir.program import Intervention, Program, Variables
 from scmlang.ir.scalarize import Scalars
 from scmlang.ir.types import columns
 from scmlang.ir.worlds import World, Worlds
@@ -42,6 +44,11 @@ def with_values(variables: Variables, values: Mapping[str, Tensor]) -> Variables
             role = "const" if variable.constant else variable.role
             changed[name] = replace(variable, role=role, body=Const(variable.type, (), tuple(numbers)))
     return {**variables, **changed} if changed else variables
+
+
+def ready_to_run(program: Program) -> Variables:
+    """Its variables as they were stored, with its interventions in force."""
+    return with_values(bound(realize(program), frozen(stored_nets(program))), starting_parameters(program.variables))
 
 
 def with_values_in(action: Intervention, values: Mapping[str, Tensor]) -> Intervention:

@@ -43,4 +43,4 @@ class Basis:
         net = copy.deepcopy(self.net)
         net.bias.data = coefficients[:, 0].clone()
         net.head.data = coefficients[:, 1:].clone() if self.blend is None else coefficients[:, 1:] @ self.blend.T
-        return net
+        return net.requires_grad_(False)

@@ -18,11 +18,11 @@ from scmlang.infer.questions import Answer, Questions
 from scmlang.infer.scene import with_values
 from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
-from scmlang.ir.program import Query, Variables
+from scmlang.ir.program import Query, Setting, Variables
 from scmlang.learn.fitting import Fitting
 from scmlang.learn.learner import move
 from scmlang.learn.observations import generator, normals, reals
-from scmlang.learn.population import Population
+from scmlang.learn.population import Population, parts_of
 from scmlang.learn.uncertainty import Uncertainty
 
 UNDETERMINED = "The data do not determine this: models that fit them equally well give different answers."
@@ -89,10 +89,9 @@ class Bootstrap:
                 learner.point = point
 
     def with_intervals(self, answers: Sequence[Answer]) -> list[Answer]:
-        with torch.no_grad():
-            centre, errors = self._once()
-            undetermined = self._undetermined(errors)
-            replicates = np.full((1, len(answers)), np.nan) if undetermined.all() else self._replicates()
+        centre, errors = self._once()
+        undetermined = self._undetermined(centre, errors)
+        replicates = np.full((1, len(answers)), np.nan) if undetermined.all() else self._replicates()
         found = []
         for at, answer in enumerate(answers):
             if undetermined[at]:
@@ -122,10 +121,17 @@ class Bootstrap:
                 self.fitting.settings.progress("bootstrap", turn + 1, _REPLICATES)
         return np.array(rows)
 
-    def _undetermined(self, errors: Array) -> Array:
+    def _reads_latent(self) -> bool:
+        variables = self.fitting.template.variables
+        named = (
+            each.target if isinstance(each, Setting) else getattr(each, "name", "") for each in parts_of(self.queries)
+        )
+        return any(variables[name].role in ("latent", "exogenous") for name in named if name in variables)
+
+    def _undetermined(self, centre: Array, errors: Array) -> Array:
         """Whether each answer moves along a direction that no row can see, against how it moves along any."""
         found, random = np.zeros(len(errors), bool), generator(0)
-        step = 0.1 if errors.any() else 0.01
+        step = 0.1 if errors.any() else 1e-4
         for uncertainty in (each for each in self.fitting.uncertainties if each.flat.numel()):
             point = torch.cat([each.point for each in uncertainty.learners])
 
@@ -142,7 +148,15 @@ class Bootstrap:
                 return np.max(found, axis=0)
 
             usual = changes(uncertainty.visible) if uncertainty.visible.numel() else 0
-            found |= changes(uncertainty.flat) > 0.01 * usual + 3 * errors + 1e-11
+            found |= changes(uncertainty.flat) > 0.01 * usual + 3 * errors + 1e-12 * (1 + np.abs(centre))
+            # A latent's labels and sign are arbitrary, and a question about one takes them as they are.
+            for rival in () if self._reads_latent() else uncertainty.rivals:
+                with self._moving() as put:
+                    put(uncertainty, rival)
+                    noticed = (
+                        0.1 * usual / step / math.sqrt(self.fitting.data.total) + 5 * errors + 1e-4 * np.abs(centre)
+                    )
+                    found |= np.abs(self._once()[0] - centre) > noticed + 1e-6
         return found
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-import torch
-
 from scmlang.compile.modules import as_stored
 from scmlang.errors import ModelError, listing
 from scmlang.families.elementwise import lazy
@@ -18,14 +16,14 @@ from scmlang.ir.printer import show_name
 from scmlang.ir.program import Program, Variable, ancestry
 from scmlang.learn.choice.choices import Choices
 from scmlang.learn.choice.trials import Trial
+from scmlang.learn.dependence import dependent_pairs
 from scmlang.learn.equations import with_implied
 from scmlang.learn.estimation import Estimation, Settings
 from scmlang.learn.gaps.guesses import filled, guessed
 from scmlang.learn.gaps.pattern import Pattern
-from scmlang.learn.independence import dependent_pairs
 from scmlang.learn.learner import Finding, Learner
 from scmlang.learn.learners import learn, learner_for
-from scmlang.learn.observations import generator
+from scmlang.learn.observations import generator, reals
 from scmlang.learn.preparing import Prepared
 from scmlang.learn.report import Coefficient, FitReport, Mechanism
 from scmlang.learn.smooth import Smooth
@@ -47,7 +45,13 @@ class Fitting:
         self.settings, self.data, program = settings, prepared.observations, _with_array_mechanisms(prepared)
         variables, self.unknowns = numbered(program.variables)
         self.observations = observations = with_implied(variables, self.data)
-        self.choices = Choices(program, variables, observations, prepared.unordered, settings)
+        self.choices = Choices(
+            program,
+            variables,
+            with_implied(variables, prepared.whole) if prepared.whole else observations,
+            prepared.unordered,
+            settings,
+        )
         self.roots = [
             name
             for name, each in self.choices.owners.items()
@@ -56,15 +60,14 @@ class Fitting:
         self.dependent = dependent_pairs(observations, {name: variables[name].type for name in self.roots})
         self._helpers: dict[str, Trial] = {}
         self._beside: list[Uncertainty] = []
-        with torch.no_grad():
-            self.estimation = self._estimated(
-                [] if roots_matter else [name for name in self.roots if observations.is_whole(name)]
-            )
-            self.learners = list(
-                dict.fromkeys(each for name, each in self.estimation.learners.items() if name not in self._helpers)
-            )
-            self._fit_helped_roots()
-            self.uncertainties = [*self.estimation.uncertainties(), *self._beside]
+        self.estimation = self._estimated(
+            [] if roots_matter else [name for name in self.roots if observations.is_whole(name)]
+        )
+        self.learners = list(
+            dict.fromkeys(each for name, each in self.estimation.learners.items() if name not in self._helpers)
+        )
+        self._fit_helped_roots()
+        self.uncertainties = [*self.estimation.uncertainties(), *self._beside]
         editor = Editor(program)
         self._keys = self.choices.write(editor)
         self._close_matches(editor)
@@ -207,10 +210,23 @@ class Fitting:
 
     def _natural(self, learner: Learner, rounded: bool) -> list[float]:
         values = learner.natural(learner.point).tolist()
-        if not rounded or (isinstance(learner, Smooth) and (learner.mixing.abs() > 1e3).any()):
+        if not rounded:
             return values
-        ends = [each.link in ("share", "logit") for each in learner.unknowns.values()]
-        return [_shortened(value, is_chance) for value, is_chance in zip(values, ends, strict=True)]
+        # A probability that was on its way to 0 or 1 gets there.
+        nothing = min(1e-3 / self.data.total, 1e-6)
+        for at, (value, unknown) in enumerate(zip(values, learner.unknowns.values(), strict=True)):
+            if unknown.link in ("share", "logit") and min(value, 1 - value) < nothing:
+                values[at] = float(round(value))
+        uncertainty = self._uncertainty_of.get(learner)
+        for digits in (8, 11, 14):
+            short = [float(f"{value:.{digits}g}") for value in values]
+            if uncertainty and uncertainty.is_slight(learner, reals(short) - reals(values)):
+                return short
+        return values
+
+    @lazy
+    def _uncertainty_of(self) -> Mapping[Learner, Uncertainty]:
+        return {learner: each for each in self.uncertainties for learner in each.learners}
 
     def numbers(self, *, rounded: bool = False) -> tuple[dict[str, Const], dict[str, Network]]:
         """The template's params, blanks and networks, at the learners' current points."""
@@ -282,11 +298,10 @@ class Fitting:
             ):
                 mechanisms.append(Mechanism(name, data.tally(estimation.pattern.active(name)), self.chosen.get(name)))
         owners = self.choices.owners
-        with torch.no_grad():
-            estimates = sorted(
-                self._coefficients(),
-                key=lambda each: place[owners[each.variable].name if each.variable in owners else each.variable],
-            )
+        estimates = sorted(
+            self._coefficients(),
+            key=lambda each: place[owners[each.variable].name if each.variable in owners else each.variable],
+        )
         return FitReport(data.tally(None), data.incomplete, mechanisms, estimates, self.findings, estimation.histories)
 
     def _coefficients(self) -> Iterator[Coefficient]:
@@ -298,13 +313,6 @@ class Fitting:
                 ):
                     if learner in self.learners:
                         yield Coefficient(unknown.owner, unknown.title, value, error)
-
-
-def _shortened(value: float, is_chance: bool) -> float:
-    """A probability that was on its way to 0 or 1 gets there."""
-    if is_chance and min(value, 1 - value) < 1e-8:
-        return float(round(value))
-    return float(f"{value:.10g}") if abs(value) < 1e4 else round(value, 6)
 
 
 def _with_array_mechanisms(prepared: Prepared) -> Program:

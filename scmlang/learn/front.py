@@ -5,9 +5,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scmlang.errors import FitWarning, ScmError, listing
+from scmlang.infer.parallel import between_pools
 from scmlang.infer.questions import Answer
 from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
@@ -16,12 +17,15 @@ from scmlang.learn.bootstrap import Bootstrap, variables_now
 from scmlang.learn.estimation import Progress, Settings
 from scmlang.learn.fitting import Fitting, has_unknowns
 from scmlang.learn.learner import Finding
-from scmlang.learn.preparing import Prepared, prepare
+from scmlang.learn.preparing import Prepared, as_text, prepare
 from scmlang.learn.report import FitReport
 from scmlang.learn.sheet import Sheet
 from scmlang.learn.training import Training
 from scmlang.seeds import TOLERANCE
 from scmlang.syntax.fragments import Fragments
+
+if TYPE_CHECKING:
+    from scmlang.learn.judging.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,13 @@ class Request:
     def settings(self) -> Settings:
         return Settings(self.seed, Effort.asked(None, self.tolerance).tolerance, self.training, self.progress)
 
-    def prepared(self, program: Program) -> Prepared:
+    def prepared(self, program: Program, *, relearn: bool = True) -> Prepared:
+        """With `relearn`, a network from another tool's file has its tables made blank."""
+        program = program if program.source else as_text(program, blank=relearn)
         return prepare(program, Sheet(self.data, program.variables, self.columns, self.weights, self.interventions))
 
 
+@between_pools()
 def fit(program: Program, request: Request) -> tuple[Program, FitReport]:
     if not has_unknowns(program):
         raise ScmError("this model has nothing to fit: write `?` for a number, or leave out a variable's mechanism")
@@ -53,6 +60,7 @@ def fit(program: Program, request: Request) -> tuple[Program, FitReport]:
 class FittedQuestions:
     """Queries of a model that is fitted for them."""
 
+    @between_pools()
     def __init__(self, program: Program, texts: Sequence[str], request: Request, *, about_rows: bool) -> None:
         self.seed, self.fitting = (
             request.seed,
@@ -61,11 +69,13 @@ class FittedQuestions:
         self.queries = list(map(Fragments(self.fitting.template).query, texts))
         self.variables = variables_now(self.fitting, rounded=True)
 
+    @between_pools()
     def about_rows(self, effort: Effort) -> list[Answer]:
         """With the measured roots as the fitted rows have them."""
         bootstrap = Bootstrap(self.fitting, self.queries, effort, self.seed, None)
         return self._noted(bootstrap.with_intervals(bootstrap.answers()), ("dependent roots", "undetermined"))
 
+    @between_pools()
     def with_intervals(
         self, answers: Sequence[Answer], evidence: Sequence[str], units: Units, effort: Effort
     ) -> list[Answer]:
@@ -81,6 +91,13 @@ class FittedQuestions:
         fitting, roots = self.fitting, [name for name in answers[0].evidence if name in self.fitting.roots]
         chosen = [f"{name}: {about}" for name, about in fitting.chosen.items() if name not in roots]
         return "; ".join([f"fitted to {fitting.data.extent}", *[f"chose {listing(chosen, 8, '; ')}"] * bool(chosen)])
+
+
+@between_pools()
+def evaluate(program: Program, request: Request, treatments: Sequence[str] | None) -> Evaluation:
+    from scmlang.learn.judging import evaluation
+
+    return evaluation.evaluate(request.prepared(program, relearn=False), treatments, request.settings)
 
 
 def warn(findings: Iterable[Finding]) -> None:

@@ -72,7 +72,9 @@ def maximise(objective: Objective, point: Tensor, steps: int = 200, tolerance: f
         step = _direction(information, gradient, links.held(point, gradient))
         gain = float(step @ gradient)
         outcome = Outcome(point, value, True, step, information)
-        if not (math.isfinite(gain) and math.isfinite(value)):
+        # A spread that has closed in on single cases gains without end, along a straight line.
+        is_endless = (-gradient[links.logs] > 0.5 + 1e9 * information.diagonal()[links.logs].abs()).any()
+        if not (math.isfinite(gain) and math.isfinite(value)) or is_endless:
             return outcome._replace(converged=False)
         # Gains that shrink only slowly mean a best point at infinity, which is no use to chase.
         if gain < tolerance or (gain < 1e-6 and gain > 0.1 * earlier):

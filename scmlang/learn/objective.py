@@ -72,7 +72,7 @@ class Derivatives(NamedTuple):
 class Objective:
     def __init__(self, parts: Sequence[Part], links: Links, precision: Tensor, prior_mean: Tensor) -> None:
         self.parts, self.links, self.precision, self.prior_mean = parts, links, precision, prior_mean
-        self.barrier = 0.0
+        self.barrier = float(any(part.likelihood.has_moving_ends for part in parts))
         """The weight of a term that keeps each case off the ends of its distribution."""
         self.is_kinked = False
         self._latest: tuple[Tensor, float, list[Slopes]] | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,10 +29,14 @@ def _nodes(root: Expr) -> Iterator[Expr | Setting]:
             yield from _nodes(setting.value)
 
 
+def parts_of(queries: Sequence[Query]) -> list[Expr | Setting]:
+    return [node for query in queries for row in query.rows for node in _nodes(row.value)]
+
+
 class Population:
     def __init__(self, fitting: Fitting, queries: Sequence[Query]) -> None:
         self.fitting, variables, data = fitting, fitting.template.variables, fitting.data
-        nodes = [node for query in queries for row in query.rows for node in _nodes(row.value)]
+        nodes = parts_of(queries)
         self._changed = {each.target for each in nodes if isinstance(each, Setting)}
         read = {
             each.name
@@ -108,8 +113,6 @@ class Population:
         rows, squares = self._merged(self._rows(generator(0)), _MOST_ROWS) if self._gaps else self._few
         assert rows.weights is not None
         if seed is not None:
-            import numpy as np
-
             shapes = rows.weights.square() / squares
             drawn = reals(np.random.default_rng(seed).gamma(shapes.numpy())).clamp(min=1e-300)
             rows = replace(rows, weights=rows.weights * drawn / shapes)

@@ -28,6 +28,8 @@ class Prepared(NamedTuple):
     observations: Observations
     unordered: frozenset[str]
     """The variables whose labels came in no order."""
+    whole: Observations | None = None
+    """If the observations are only some of the rows: all of them, which show what values a variable has."""
 
 
 def prepare(program: Program, sheet: Sheet) -> Prepared:
@@ -35,7 +37,7 @@ def prepare(program: Program, sheet: Sheet) -> Prepared:
         raise ScmError(
             "a model with a `do` in force cannot be fitted; fit it first, and mark experiments' rows instead"
         )
-    program = spelt_out(program if program.source else _with_blank_tables(program))
+    program = spelt_out(program)
     editor, unordered = Editor(program), set()
     for name, variable in program.variables.items():
         if not (variable.visible and is_open(variable)):
@@ -54,16 +56,16 @@ def prepare(program: Program, sheet: Sheet) -> Prepared:
     return Prepared(program, _weighed(observations), frozenset(unordered))
 
 
-def _with_blank_tables(program: Program) -> Program:
-    """A network from another tool's file has its tables learnt afresh."""
+def as_text(program: Program, *, blank: bool) -> Program:
+    """A program that came from another tool's file, with a source of its own."""
 
-    def blank(node: Expr) -> Expr:
-        if isinstance(node, Dist) and node.family == "Categorical":
+    def emptied(node: Expr) -> Expr:
+        if blank and isinstance(node, Dist) and node.family == "Categorical":
             return replace(node, args=(Learned(node.args[0].type, (), ""),))
         return node
 
     def blanked(variable: Variable) -> Variable:
-        return replace(variable, body=variable.body and build.rewrite(variable.body, blank))
+        return replace(variable, body=variable.body and build.rewrite(variable.body, emptied))
 
     variables = {name: blanked(variable) for name, variable in program.variables.items()}
     return read_program(Source("<network>", show_program(replace(program, variables=variables))))

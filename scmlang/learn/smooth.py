@@ -163,9 +163,8 @@ class Smooth(Learner):
         self.centre(cases)
         for name, likelihood in self.likelihoods.items():
             for key, net in likelihood.nets.items():
-                self.set_basis(
-                    key, self.bases.get(key) or Basis.level(net, likelihood.net_inputs(key, cases[name].values))
-                )
+                if key not in self.bases:
+                    self.set_basis(key, Basis.level(net, likelihood.net_inputs(key, cases[name].values)))
         if not len(self.point):
             self.require_possible(self.objective(cases), self.point)
             return
@@ -179,11 +178,9 @@ class Smooth(Learner):
             self.point = warm if math.isfinite(self.objective(cases).value(warm)) else self.point
         self.improve(cases)
 
-    def start_from(self, cases: AllCases, values: Tensor, other: Smooth | None = None) -> None:
-        """With these values of the unknowns, and the networks as the other learner has them."""
+    def start_from(self, cases: AllCases, values: Tensor) -> None:
+        """With these values of the unknowns, and the networks as they stand."""
         self.centre(cases)
-        if other:
-            self.bases, self.point = dict(other.bases), other.point.clone()
         self.point[: len(values)] = self._point_of(values)
         self.improve(cases)
 

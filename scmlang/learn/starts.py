@@ -41,7 +41,7 @@ def _merits(objective: Objective, points: Tensor) -> Tensor:
     """Like the log likelihood, but it also tells bad points apart, and prefers fewer impossible cases."""
     values, total = objective.links.values(points), torch.zeros_like(points[:, 0])
     for part in objective.parts:
-        logs = part.likelihood.of(part.cases.values, part.predictors(values))
+        logs = objective.logs(part, part.predictors(values))
         lowest = logs.clamp(max=-50)
         tamed = logs - lowest - 50 - torch.log1p(-50 - lowest)
         total += tamed.nan_to_num(-_IMPOSSIBLE, -_IMPOSSIBLE, -_IMPOSSIBLE).expand(len(points), -1).sum(-1)

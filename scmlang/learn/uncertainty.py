@@ -29,6 +29,8 @@ class Uncertainty(ABC):
     """Moves that no row can see, a column each, as long as those that one row could just tell."""
     visible: Tensor = zeros(0, 0)
     """The other moves, on the same scale."""
+    rivals: Sequence[Tensor] = ()
+    """Other points, far off, that fit just as well."""
     findings: Sequence[Finding] = ()
 
     @abstractmethod
@@ -42,6 +44,17 @@ class Uncertainty(ABC):
     @abstractmethod
     def replicates(self, scores: Tensor) -> Tensor:
         """A point for each row of standard normal scores, as other data might have given."""
+
+    def is_slight(self, learner: Learner, change: Tensor) -> bool:
+        """Whether this change in a learner's unknowns is far too small for the data to notice."""
+        if not isinstance(learner, Smooth):
+            return True
+        centred = torch.linalg.solve(learner.mixing, change) * self._sharpness(learner)[: len(change)]
+        centred[learner.links.bounded] = 0
+        return bool(centred.abs().max() < 1e-3) if len(change) else True
+
+    def _sharpness(self, learner: Learner) -> Tensor:
+        return zeros(len(learner.point))
 
     def _titles(self, which: Tensor) -> str:
         unknowns = [each for learner in self.learners for each in learner.unknowns.values()]
@@ -115,10 +128,13 @@ class OfSmooth(Uncertainty):
                 )
             )
         if self.separated.any():
-            text = (
-                f"{learner.title} has perfect separation: {self._titles(self.separated[:count])} can grow without end"
-            )
+            growing = self.separated[:count] & (learner.natural(learner.point).abs() * self._reaches()[:count] > 4)
+            text = f"{learner.title} has perfect separation: {self._titles(growing)} can grow without end"
             findings.append(Finding("separation", name, f"{text}, as some outcome never occurs there."))
+
+    def _sharpness(self, learner: Learner) -> Tensor:
+        is_exact = any(each.noiseless or each.has_moving_ends for each in self.learner.likelihoods.values())
+        return (1e6 if is_exact else 1) / self.curvature.scale.masked_fill(self.curvature.scale == 0, math.inf)
 
     def _reaches(self) -> Tensor:
         """The most that a unit of each coordinate moves any predictor."""

@@ -67,7 +67,8 @@ class Network(nn.Module, ABC):
     def forward(self, *values: Tensor) -> Tensor:
         inputs = side_by_side(values, self.input_types)
         rows = self.standardised(inputs.reshape(-1, self.inputs))
-        if torch.is_grad_enabled() or not rows.is_cpu or not len(rows):
+        needs_gradient = torch.is_grad_enabled() and (rows.requires_grad or self.head.requires_grad)
+        if needs_gradient or not rows.is_cpu or not len(rows):
             outputs = self.outputs(rows)
         else:
             padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % _ROWS_AT_ONCE))

@@ -6,8 +6,6 @@ import textwrap
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-import torch
-
 from scmlang.errors import ModelError
 from scmlang.infer import parallel
 from scmlang.ir.program import Program, Variable, Variables
@@ -136,9 +134,8 @@ class Choices:
         def best(name: str) -> Trial:
             return self.best(name, sources[name], name in plain)
 
-        with torch.no_grad():
-            for name in in_doubt:
-                self.trials[name] = best(name)
+        for name in in_doubt:
+            self.trials[name] = best(name)
         for at, (name, trial) in enumerate(zip(others, parallel.in_order(best, others), strict=True)):
             self.settings.progress("choosing mechanisms", at + 1, len(others))
             self.trials[name] = trial

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from scmlang.errors import ScmError, Unanswerable
 from scmlang.ir.printer import show_number
-from scmlang.ir.types import BOOL
+from scmlang.ir.types import INT
 from scmlang.learn.choice.continuous import choose_continuous, within_support
 from scmlang.learn.choice.finite import choose_finite
 from scmlang.learn.choice.means import CONSTANT, Search, Slot
@@ -61,7 +61,7 @@ def _choose(bench: Bench, gumbel: bool) -> Trial | None:
         return finite
     others = [_counts(bench)] if whole and observed.min() >= 0 else []
     if not (others and others[0] and observed.max() < 10):
-        others.append(_with_atoms(bench, whole))
+        others.insert(int(observed.median() < 100), _with_atoms(bench, whole))
     candidates = [each for each in ([*others, finite] if len(target.values) > 6 else [finite, *others]) if each]
     for other in candidates[1:]:
         candidates[0] = better(candidates[0], other)
@@ -159,27 +159,33 @@ def _atoms(observed: Tensor) -> list[float]:
 
 
 def _with_atoms(bench: Bench, whole: bool) -> Trial | None:
+    if (atoms := _atoms(bench.observed)) and (trial := _mixed_with(bench, atoms, whole)):
+        return trial
+    trial = choose_continuous(bench)
+    return trial and within_support(trial, bench, whole=whole)
+
+
+def _mixed_with(bench: Bench, atoms: list[float], whole: bool) -> Trial | None:
+    """One mechanism for which point mass a unit has, if any, and one for the other units."""
     observed = bench.observed
-    atoms = _atoms(observed)
-    is_atom = torch.isin(observed, observed.new_tensor(atoms))
-    if not atoms or (~is_atom).sum() < 4:
-        trial = choose_continuous(bench)
-        return trial and within_support(trial, bench, whole=whole)
-    others = (~is_atom).nonzero()[:, 0]
-    rest = bench.of(bench.target, observed, others)
+    codes = sum((observed == atom).double() * (at + 1) for at, atom in enumerate(atoms)) + zeros(1)
+    rest = bench.of(bench.target, observed, (codes == 0).nonzero()[:, 0])
+    if rest.cases.size < 4:
+        return None
     varying = [each for each in rest.parents if each.type.shape or len(rest.cases.values[each.name].unique()) > 1]
-    rest.parents = varying if len(others) > 5 * len(varying) else []
+    rest.parents = varying if rest.cases.size > 5 * len(varying) else []
+    classes = tuple(map(float, range(len(atoms) + 1)))
     density = choose_continuous(rest, alone=False)
-    gate = choose_finite(bench.of(Column(bench.target.name, BOOL, (0, 1)), is_atom.double()), (0, 1))
+    gate = choose_finite(bench.of(Column(bench.target.name, INT, classes), codes), classes)
     if not (density and gate):
         return None
-    density = within_support(density, rest)
+    density = within_support(density, rest, atoms=atoms)
     text, about = density.written or density.form
     slot, points = gate[1], ", ".join(map(show_number, atoms))
     weights = bench.by_cell("?") if slot is None else f"softmax([0, {', '.join([slot.text] * len(atoms))}])"
     form = Form(f"~ Mixture({weights}, [{text[2:]}, {points}])", f"a point mass at {points}; otherwise {about}")
-    trial = bench.trial(form, density if slot is None or slot.about not in ("kernel", "mlp") else None)
+    trial = bench.trial(form, start=[gate[0], density])
     if trial is None or not whole:
         return trial
-    logs = torch.where(is_atom, gate[0].logs - gate[0].logs.new_tensor(len(atoms)).log(), trial.logs)
+    logs = torch.where(codes > 0, gate[0].logs, trial.logs)
     return trial._replace(written=Form(f"= round({form.text[2:]})", f"{form.about}, rounded"), logs=logs)

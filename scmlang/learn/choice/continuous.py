@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from scmlang.ir.printer import show_number
 from scmlang.learn.choice.means import CONSTANT, Found, Search, Slot, linear
 from scmlang.learn.choice.screens import Screens, is_normal
 from scmlang.learn.choice.trials import Bench, Form, Trial, better, gain
@@ -21,8 +22,8 @@ _FAMILIES = {
     "StudentT": ("StudentT(?, {mean}, {scale})", "heavy-tailed noise"),
     "Gamma": ("Gamma(?, scale=exp({mean}))", "gamma noise"),
 }
-_NEAR = 0.12
-"""A scale that starts within this much log likelihood a row of the other is searched too."""
+_BEHIND = {"Normal": 0.5, "LogNormal": 0.06}
+"""How much log likelihood a row a family may start behind, and still be searched."""
 _MOST_COMPONENTS = 4
 
 
@@ -67,14 +68,19 @@ def choose_continuous(bench: Bench, *, alone: bool = True) -> Trial | None:
     if not starts:
         return None
     leader = max(starts.values(), key=lambda each: float(each.trial.logs.sum())).trial
-    best = None
-    for family, start in starts.items():
-        is_near = gain(start.trial, leader)[0] > -_NEAR * bench.cases.size * (1 if family == "LogNormal" else 3)
-        if is_near and not (best and start.trial is not leader and _looks_right(best, bench)):
-            found = search(family).with_networks(start)
-            trial = found.trial if bench.plain else _with_noise(bench, screens, family, found)
-            best = better(best, trial) if best else trial
-    if best and not bench.plain and not _looks_right(best, bench):
+    means = {
+        family: search(family).with_networks(start)
+        for family, start in starts.items()
+        if gain(start.trial, leader)[0] > -_BEHIND[family] * bench.cases.size
+    }
+    best, *others = (each.trial for each in means.values())
+    best = better(best, next(iter(others), None))
+    if not bench.plain:
+        family = next(name for name, each in means.items() if each.trial is best)
+        best = _with_noise(bench, screens, family, means[family])
+        if family != "Normal" and "Normal" in means and not _looks_right(best, bench, 0.05):
+            best = better(best, _with_noise(bench, screens, "Normal", means["Normal"]), 0)
+    if not bench.plain and not _looks_right(best, bench):
         for form in _bounded_forms(bench):
             best = better(best, bench.trial(form))
         if alone and not _looks_right(best, bench, 1e-3):
@@ -108,7 +114,12 @@ def _bounded_forms(bench: Bench) -> Iterator[Form]:
     if not bench.parents:
         thirds = bench.observed.quantile(reals([0.1, 0.5, 0.9]))
         if ((thirds - low) / (high - low) - reals([0.1, 0.5, 0.9])).abs().max() < 0.15:
-            yield Form("~ Uniform(?, ?)", "uniform")
+            # The ends that fit best would rule out new rows.
+            room = 12 * float(high - low) / bench.cases.size
+            unit = 10 ** math.floor(math.log10(room))
+            start, end = math.floor((low - room) / unit) * unit, math.ceil((high + room) / unit) * unit
+            ends = max(start, 0) if low >= 0 else start, min(end, 1) if low >= 0 and high <= 1 else end
+            yield Form("~ Uniform({:.12g}, {:.12g})".format(*ends), "uniform")
     if low > 0 and high < 1:
         shape = f"exp({linear(bench.terms).text})" if bench.parents else "?"
         yield Form(f"~ Beta({shape}, {shape})", "linear, beta" if bench.parents else "beta")
@@ -144,7 +155,7 @@ def _with_components(bench: Bench, best: Trial, line: Found | None) -> Trial:
             rest = (each for pair in zip(means[1:], sds[1:], strict=True) for each in (pair[0] - means[0], pair[1]))
             start = [*shifted, *weights, sds[0], *rest]
         about = f"{line.slot.about}, noise with {count} humps" if bench.parents else f"mixture of {count} normals"
-        best = better(best, bench.trial(Form(text.format(", ".join(components)), about), start=start))
+        best = better(best, bench.trial(Form(text.replace("[{}]", f"[{', '.join(components)}]"), about), start=start))
     return best
 
 
@@ -171,33 +182,35 @@ def _normal_mixture(values: Tensor, count: int) -> tuple[list[float], list[float
     return weights.tolist(), means[best, :, 0].tolist(), variances[best, :, 0].sqrt().tolist(), logs[best]
 
 
-def within_support(trial: Trial, bench: Bench, *, whole: bool = False) -> Trial:
-    """Kept from a sign, or from outside 0 to 1, that no row has; and rounded if the values are whole."""
+def within_support(trial: Trial, bench: Bench, *, whole: bool = False, atoms: Sequence[float] = ()) -> Trial:
+    """Kept to a sign, to 0 to 1, or within its point masses, if every row is; and rounded if the values are whole."""
     observed, text = bench.observed, trial.form.text
     low, high = map(float, observed.aminmax())
-    ends = {"low": -0.5 * whole} if low >= 0 else {"high": 0.5 * whole} if high <= 0 else {}
+    ends = {"low": -0.5 if whole else 0.0} if low >= 0 else {"high": 0.5 if whole else 0.0} if high <= 0 else {}
     ends |= {"high": 1.0} if low >= 0 and high <= 1 and not whole else {}
+    ends |= {"low": atoms[0]} if atoms and atoms[0] < low else {}
+    ends |= {"high": atoms[-1]} if atoms and atoms[-1] > high else {}
     bounds, leak = [], 0.0
     for side, end in ends.items():
         scores = ranks(trial, bench, torch.full_like(observed, end))
         chances = reals(0) if scores is None else torch.special.ndtr(scores if side == "low" else -scores)
         is_close = abs(float(observed.mean()) - end) < 5 * float(observed.std(correction=0))
-        if chances.mean() > 1e-7 or (is_close and (chances.any() or (scores is not None and scores.isfinite().any()))):
-            bounds.append(f"{side}={end:g}")
+        if chances.mean() > 1e-7 or (is_close and chances.max() > 1e-13):
+            bounds.append(f"{side}={show_number(end)}")
             leak += float(chances.mean())
     if bounds and text.startswith("~"):
         text = f"~ Truncated({text[2:]}, {', '.join(bounds)})"
     elif bounds:
-        text = f"= clip({text[2:]}, {ends.get('low', -math.inf):g}, {ends.get('high', math.inf):g})".replace(
-            "inf", "1e999"
+        text = (
+            f"= clip({text[2:]}, {show_number(ends.get('low', -math.inf))}, {show_number(ends.get('high', math.inf))})"
         )
         leak = 0.0
     about = trial.form.about + ", truncated" * bool(bounds)
     if leak > 1e-3:
-        trial = bench.trial(Form(text, about), start=trial) or trial
+        trial = bench.trial(Form(text, about), start=[trial]) or trial
     if not whole:
         return trial._replace(written=Form(text, about))
     rounded = Form(f"= round({text[2:]})", about + ", rounded")
     # Where the noise spans only a few whole numbers, a density is a poor stand-in for their probabilities.
-    exact = bench.trial(rounded, start=trial) if trial.logs.nanmedian() > -2 else None
+    exact = bench.trial(rounded, start=[trial]) if trial.logs.nanmedian() > -2 else None
     return exact or trial._replace(written=rounded, logs=trial.logs.clamp(max=0))

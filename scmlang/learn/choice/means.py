@@ -74,7 +74,7 @@ class Search(NamedTuple):
         chance = screens.surprise(best.trial, self.positions, screens.wiggles)
         if chance < (0.005 if eager else 1e-4) or (eager and rows <= _FEW_ROWS and chance < 0.3):
             best = self._tried(best, network("kernel", bench), 0.5)
-            if eager and rows >= _LEAST_FOR_MLP and len(screens.parents) > 1 and self._has_more(best.trial):
+            if eager and rows >= _LEAST_FOR_MLP and len(screens.parents) > 2 and self._has_more(best.trial):
                 best = self._tried(best, network("mlp", bench), 2.0)
         return best
 

@@ -146,10 +146,8 @@ class Bench:
         blanks = len({node.key for node in program.variables[target.name].learned})
         return learner_for([carried(variables, variables)[target.name]], unknowns), blanks
 
-    def trial(
-        self, form: Form, like: Trial | None = None, start: Sequence[float] | Trial | None = None
-    ) -> Trial | None:
-        """With the networks of `like`. It starts from these values of its unknowns, or from a trial that has the same."""
+    def trial(self, form: Form, like: Trial | None = None, start: Sequence[float | Trial] = ()) -> Trial | None:
+        """With the networks of `like`. Or it starts from the unknowns and networks of these trials and values, in turn."""
         try:
             learner, blanks = self.learner(form)
             logs = self._fitted(learner, like, start)
@@ -162,7 +160,7 @@ class Bench:
             return None
         return Trial(form, learner, logs.clamp(min=float(logs.nanmedian()) - _WORST), blanks)
 
-    def _fitted(self, learner: Learner, like: Trial | None, start: Sequence[float] | Trial | None) -> Tensor | None:
+    def _fitted(self, learner: Learner, like: Trial | None, start: Sequence[float | Trial]) -> Tensor | None:
         cases = {self.target.name: self.cases}
         if isinstance(learner, Table):
             learner.start(cases)
@@ -170,23 +168,36 @@ class Bench:
         assert isinstance(learner, Smooth)
         learner.tolerance, learner.steps = 1e-2, 40
         held = None
-        if isinstance(start, Trial):
-            learner.start_from(cases, start.learner.natural(start.learner.point), start.smooth)
-        elif start is not None:
-            learner.start_from(cases, reals(start))
+        if start:
+            parts = [each.learner for each in start if isinstance(each, Trial)]
+            values = [
+                each.learner.natural(each.learner.point) if isinstance(each, Trial) else reals([each]) for each in start
+            ]
+            _inherit(learner, [each for each in parts if isinstance(each, Smooth)], self.target.name)
+            learner.start_from(cases, torch.cat(values))
         else:
-            _inherit(learner, like.smooth.bases if like else {}, self.target.name)
+            _inherit(learner, [like.smooth] if like else [], self.target.name)
             learnt = learn(learner, cases, self.training, self.seed)
             if learnt.validated is not None and learnt.logs is not None:
                 held = torch.full_like(self.observed, math.nan).index_put_((learnt.validated,), learnt.logs)
-        if learner.outcome and not learner.outcome.converged:
+        # Where there are several peaks, a run that has not settled may be a component closing in on one case.
+        is_regression = learner.likelihoods[self.target.name].has_one_peak
+        if learner.outcome and not (
+            learner.outcome.converged or (is_regression and math.isfinite(learner.outcome.value))
+        ):
             return None
         return _left_out(learner, cases) if held is None else held
 
 
-def _inherit(learner: Smooth, bases: Mapping[str, object], name: str) -> None:
-    for key, basis in zip(learner.likelihoods[name].nets, bases.values(), strict=False):
-        learner.set_basis(key, basis)  # type: ignore[arg-type]
+def _inherit(learner: Smooth, others: Sequence[Smooth], name: str) -> None:
+    nets = [
+        (other.bases[key], other.point[other.net_slots(key)])
+        for other in others
+        for key in other.likelihoods[name].nets
+    ]
+    for key, (basis, coefficients) in zip(learner.likelihoods[name].nets, nets, strict=False):
+        learner.set_basis(key, basis)
+        learner.point[learner.net_slots(key)] = coefficients
 
 
 def _left_out(learner: Smooth, cases: Mapping[str, Cases]) -> Tensor:

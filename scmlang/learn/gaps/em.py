@@ -19,6 +19,7 @@ from scmlang.learn.learner import Learner, move
 from scmlang.learn.learners import learn, naming_rows
 from scmlang.learn.observations import Cases, Observations, evenly, generator
 from scmlang.learn.smooth import Smooth
+from scmlang.learn.structure import support
 from scmlang.learn.table import Table
 from scmlang.learn.training import Training
 
@@ -41,6 +42,8 @@ class Em:
         self.learners = list(dict.fromkeys(moving))
         self.latents = [name for name in variables if name not in observations.columns]
         self.log_likelihood = -math.inf
+        self.rivals: list[Tensor] = []
+        """The points that other starts came to, where those fit just as well."""
 
     @property
     def title(self) -> str:
@@ -68,7 +71,7 @@ class Em:
                 learn(learner, _first_cases(learner, guess), training, self.seed)
         self._loosen_tables()
         few = self.observations
-        if few.count > 2 * _ROWS_TO_WARM_UP:
+        if few.count > 2 * _ROWS_TO_WARM_UP and not all(map(support, self.variables.values())):
             few = few.at(evenly(few.count, _ROWS_TO_WARM_UP))
         with naming_rows(few.label):
             if self.latents and any(self._reads_latent(each) for each in self.learners if each not in started):
@@ -102,19 +105,24 @@ class Em:
                 learner.move_to(learner.counts + 0.3)
 
     def _best_start(self, few: Observations) -> None:
-        integrator, best, kept = self.integrator_for(few), -math.inf, self.point
+        integrator, ends = self.integrator_for(few), list[tuple[float, Tensor]]()
         assert integrator
-        for turn in range(5 if integrator.size < _SMALL else 2):
+        is_quick = integrator.is_exact and integrator.size < _SMALL
+        for turn in range(5 if is_quick else 2):
             if turn:
                 guess = guessed(self.variables, self.observations, turn)
                 for learner in filter(self._reads_latent, self.learners):
                     learner.improve(_first_cases(learner, guess))
                 self._loosen_tables()
                 integrator.adapt()
-            self._climb(integrator, 60 if integrator.is_exact else 10, 1e-6)
-            if self.log_likelihood > best + (1e-3 if integrator.is_exact else 2):
-                best, kept = self.log_likelihood, self.point
-        move(self.learners, kept)
+            self._climb(integrator, *((200, 1e-9) if is_quick else (40, 1e-3) if integrator.is_exact else (10, 1e-3)))
+            ends.append((self.log_likelihood, self.point))
+        best = max(value for value, _ in ends)
+        move(
+            self.learners, next(point for value, point in ends if value >= best - (1e-3 if integrator.is_exact else 2))
+        )
+        if is_quick and few is self.observations:
+            self.rivals = [point for value, point in ends if value > best - 1e-5]
 
     def _settle(self, integrator: Integrator, tolerance: float) -> bool:
         if integrator.is_exact:
@@ -122,8 +130,8 @@ class Em:
         for turn in range(_ADAPTINGS):
             if turn:
                 integrator.adapt()
-            gained, _ = self._climb(integrator, _STEPS_BETWEEN_ADAPTING, max(tolerance, 1e-5))
-            if gained < max(0.3, 40 * tolerance):
+            gained, _ = self._climb(integrator, _STEPS_BETWEEN_ADAPTING, 1e-5 if tolerance < 0.01 else tolerance)
+            if gained < max(0.2, 40 * tolerance):
                 return True
         return gained < 2
 

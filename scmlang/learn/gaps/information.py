@@ -12,7 +12,7 @@ from scmlang.errors import Unanswerable
 from scmlang.families.elementwise import lazy
 from scmlang.learn.gaps.em import Em
 from scmlang.learn.gaps.pattern import Integrator
-from scmlang.learn.learner import Finding, move
+from scmlang.learn.learner import Finding, Learner, move
 from scmlang.learn.newton import Curvature
 from scmlang.learn.observations import evenly, zeros
 from scmlang.learn.smooth import Smooth
@@ -29,7 +29,7 @@ class OfGaps(Uncertainty):
 
     def __init__(self, em: Em) -> None:
         self.em, self.learners, observations = em, em.learners, em.observations
-        self.size = len(em.point)
+        self.size, self.rivals = len(em.point), em.rivals
         self.is_measurable = self.size <= limits.FITTED_NUMBERS
         self.findings = findings = [own for each in self.learners if isinstance(each, Table) for own in each.findings()]
         if not self.is_measurable:
@@ -65,6 +65,9 @@ class OfGaps(Uncertainty):
             cause = "with what is unmeasured" if em.latents else "with so many cells missing"
             text = f"The data do not determine {self._titles(self.open)}: {cause}, other values fit just as well."
             findings.append(Finding("undetermined", next(iter(self.learners[0].variables)), text))
+
+    def _sharpness(self, learner: Learner) -> Tensor:
+        return learner.sharpness(self.em.cases)
 
     def _row_scores(self, integrator: Integrator) -> Tensor:
         cases, blocks = integrator.complete(by_row=True).cases, []

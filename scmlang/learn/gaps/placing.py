@@ -17,7 +17,7 @@ Placed = tuple[Tensor, Tensor]
 
 GRID = 49
 _REACH, _ADDED, _ZOOMS = 6.0, 32, 5
-_GAUSS, _STRATA = 6, 24
+_GAUSS, _STRATA = 9, 24
 _ROUNDS = 14
 
 

@@ -1,9 +1,9 @@
-"""Tests of independence in data."""
+"""Which of some columns plainly depend on one another."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -60,11 +60,3 @@ def dependent_pairs(
         if (own := sizes[spans[pair[0]], spans[pair[1]]]).sum() > 10
     }
     return sorted((pair for pair, chance in chances.items() if chance < level / len(pairs)), key=chances.__getitem__)
-
-
-def holm(chances: Sequence[float]) -> list[float]:
-    """P-values, adjusted so that the chance of any false alarm is at most the level that they are held to."""
-    adjusted, highest = [0.0] * len(chances), 0.0
-    for place, at in enumerate(sorted(range(len(chances)), key=chances.__getitem__)):
-        adjusted[at] = highest = min(max(highest, chances[at] * (len(chances) - place)), 1.0)
-    return adjusted

@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from scmlang.cli import display, options, reports
+from scmlang.seeds import answer_seed
+
+
+def evaluate(
+    model: options.Model,
+    data: options.Table,
+    treatment: Annotated[
+        list[str] | None,
+        typer.Option("--treatment", metavar="T", help="Check its overlap. By default, those of the file's queries."),
+    ] = None,
+    weights: options.Weights = None,
+    interventions: options.Interventions = None,
+    columns: options.Columns = None,
+    set_: options.Set = None,
+    seed: options.Seed = None,
+    plot: options.Plot = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check how well a model's mechanisms and its graph agree with data.
+
+    A model that is not fitted yet is fitted to some of the rows, and scored on the others.
+
+    \b
+    Examples:
+      scmlang evaluate fitted.scm new_people.csv --plot checks.png
+      scmlang evaluate graph.scm people.csv --treatment statin
+    """
+    options.protect_inputs(plot, model, data)
+    program = options.read(model, set_)
+
+    from scmlang import plots
+    from scmlang.learn import front
+
+    plots.require_picture_name(plot)
+    with display.stages() as progress:
+        request = front.Request(data, weights, interventions, columns, answer_seed(seed), progress=progress)
+        evaluation = front.evaluate(program, request, treatment)
+    if plot:
+        evaluation.plot(plot)
+    if as_json:
+        display.print_json(reports.evaluation_as_json(evaluation), sys.stdout)
+    else:
+        reports.print_evaluation(evaluation, data, sys.stdout)

@@ -1,0 +1,1 @@
+"""How well a model's mechanisms and its graph agree with data."""

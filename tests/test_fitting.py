@@ -1,0 +1,391 @@
+"""Written mechanisms, fitted to whole rows: against statsmodels, SciPy and closed forms."""
+
+import json
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import optimize, stats
+
+import scmlang
+from scmlang import EvidenceError, FitWarning, ModelError, ScmError, Unanswerable
+
+
+def fit(text, data, **options):
+    return scmlang.loads(text).fit(data, **options)
+
+
+def table(model, variable):
+    return model.report.coefficients.loc[variable]
+
+
+@pytest.fixture(scope="module")
+def rows():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(50, 10, 1500), "g": random.choice(["b", "a", "c"], 1500)})
+    frame["t"] = random.integers(0, 2, 1500)
+    line = (frame.x - 50) / 20 + 0.5 * (frame.g == "b") - 0.3 * frame.t
+    frame["y"] = 3 + line + random.normal(size=1500)
+    frame["b"] = (random.logistic(size=1500) < line).astype(int)
+    frame["k"] = random.poisson(np.exp(line))
+    frame["nb"] = random.negative_binomial(3, 3 / (3 + np.exp(line)))
+    frame["m"] = np.array(list("pqr"))[(random.gumbel(size=(1500, 3)) + np.outer(line, [0, 1, -1])).argmax(1)]
+    frame["pos"] = random.gamma(3, np.exp(line))
+    return frame
+
+
+TERMS, FORMULA = "linear(g, x, x^2, t, x * t)", "C(g) + x + I(x**2) + t + x:t"
+
+
+@pytest.mark.parametrize(
+    ("name", "mechanism", "peer"),
+    [
+        ("y", f"Normal({TERMS}, ?)", smf.ols),
+        ("b", f"Bernoulli(logit={TERMS})", smf.logit),
+        ("b", f"Bernoulli(sigmoid({TERMS}))", smf.logit),
+        ("k", f"Poisson(exp({TERMS}))", smf.poisson),
+        ("nb", f"NegativeBinomial(mean=exp({TERMS}), dispersion=?)", smf.negativebinomial),
+    ],
+)
+def test_coefficients_and_errors_match_statsmodels(rows, name, mechanism, peer):
+    options = {} if peer is smf.ols else {"disp": 0, "maxiter": 200, "method": "newton"}
+    theirs = peer(f"{name} ~ {FORMULA}", rows).fit(**options)
+    ours = table(fit(f"x, g, t\n{name} ~ {mechanism}", rows), name)
+    np.testing.assert_allclose(ours.estimate[:7], theirs.params[:7], rtol=1e-6)
+    np.testing.assert_allclose(ours.stderr[:7], theirs.bse[:7], rtol=1e-5)
+
+
+def test_multinomial_logits_match_statsmodels(rows):
+    theirs = sm.MNLogit(rows.m, sm.add_constant(rows[["x", "t"]])).fit(disp=0)
+    ours = table(fit("x, t\nm: label ~ Categorical(logits=linear(x, t))", rows), "m")
+    np.testing.assert_allclose(ours.estimate, theirs.params.T.to_numpy().ravel(), rtol=1e-6)
+    np.testing.assert_allclose(ours.stderr, theirs.bse.T.to_numpy().ravel(), rtol=1e-5)
+
+
+def test_gamma_regression_matches_statsmodels(rows):
+    theirs = smf.glm("pos ~ x + t", rows, family=sm.families.Gamma(sm.families.links.Log())).fit(tol=1e-12)
+    ours = table(fit("x, t\npos ~ Gamma(?, scale=exp(linear(x, t)))", rows), "pos")
+    np.testing.assert_allclose(ours.estimate[2:], theirs.params[1:], rtol=1e-6)
+
+
+FAMILIES = [
+    ("Normal(?, ?)", stats.norm(3e6, 2e-2), lambda a, b: stats.norm(a, b)),
+    ("LogNormal(?, ?)", stats.lognorm(0.5, scale=900), lambda a, b: stats.lognorm(b, scale=np.exp(a))),
+    ("HalfNormal(?)", stats.halfnorm(scale=1e-5), lambda a: stats.halfnorm(scale=a)),
+    ("Laplace(?, ?)", stats.laplace(-40, 7), lambda a, b: stats.laplace(a, b)),
+    ("Logistic(?, ?)", stats.logistic(1e4, 300), lambda a, b: stats.logistic(a, b)),
+    ("Cauchy(?, ?)", stats.cauchy(5, 0.1), lambda a, b: stats.cauchy(a, b)),
+    ("Gumbel(?, ?)", stats.gumbel_r(500, 20), lambda a, b: stats.gumbel_r(a, b)),
+    ("StudentT(?, ?, ?)", stats.t(4, 100, 5), lambda a, b, c: stats.t(a, b, c)),
+    ("Exponential(rate=?)", stats.expon(scale=4e5), lambda a: stats.expon(scale=1 / a)),
+    ("Gamma(?, rate=?)", stats.gamma(0.6, scale=50), lambda a, b: stats.gamma(a, scale=1 / b)),
+    ("Weibull(shape=?, scale=?)", stats.weibull_min(2.5, scale=80), lambda a, b: stats.weibull_min(a, scale=b)),
+    ("Beta(?, ?)", stats.beta(0.7, 9), lambda a, b: stats.beta(a, b)),
+    ("Chi2(?)", stats.chi2(7), lambda a: stats.chi2(a)),
+    ("Poisson(?)", stats.poisson(3000), lambda a: stats.poisson(a)),
+    ("Binomial(20, ?)", stats.binom(20, 0.07), lambda a: stats.binom(20, a)),
+    ("NegativeBinomial(mean=?, dispersion=?)", stats.nbinom(2, 0.1), lambda a, b: stats.nbinom(b, b / (a + b))),
+    (
+        "Truncated(Normal(?, ?), low=0)",
+        stats.truncnorm(-0.5, np.inf, 10, 20),
+        lambda a, b: stats.truncnorm(-a / b, np.inf, a, b),
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "truth", "family"), FAMILIES, ids=[each[0] for each in FAMILIES])
+def test_no_optimiser_finds_a_higher_likelihood(text, truth, family):
+    values = truth.rvs(600, random_state=1)
+    found = table(fit(f"y ~ {text}", {"y": values}), "y")
+
+    def loss(steps):
+        own = family(*(found.estimate + steps * found.stderr))
+        return -getattr(own, "logpmf" if hasattr(own.dist, "pmf") else "logpdf")(values).sum()
+
+    start = np.zeros(len(found))
+    with np.errstate(all="ignore"):
+        best = optimize.minimize(
+            loss, start, method="Nelder-Mead", options={"initial_simplex": np.vstack([start, np.eye(len(found))])}
+        )
+    assert loss(start) - best.fun < 2e-3
+
+
+def test_the_ends_of_a_uniform_are_the_extremes():
+    values = np.random.default_rng(0).uniform(-3, 8, 500)
+    found = table(fit("y ~ Uniform(?, ?)", {"y": values}), "y").estimate
+    assert values.min() - 1e-3 < found["low"] <= values.min()
+    assert values.max() <= found["high"] < values.max() + 1e-3
+
+
+def test_a_mixture_finds_its_components():
+    random = np.random.default_rng(0)
+    values = np.where(random.random(3000) < 0.3, random.normal(100, 5, 3000), random.normal(130, 8, 3000))
+    found = table(fit("y ~ Mixture([?, ?], [Normal(?, ?), Normal(?, ?)])", {"y": values}), "y").estimate.to_numpy()
+    parts = sorted([(found[2], found[3], found[0]), (found[4], found[5], found[1])])
+    np.testing.assert_allclose(parts, [(100, 5, 0.3), (130, 8, 0.7)], rtol=0.08)
+
+
+def test_a_nonlinear_curve_matches_scipy():
+    random = np.random.default_rng(0)
+    dose = random.uniform(0, 400, 500)
+    frame = {"dose": dose, "y": 900 * dose / (60 + dose) + random.normal(0, 30, 500)}
+    fitted = fit("param top\nparam half: positive\ndose\ny ~ Normal(top * dose / (half + dose), ?)", frame)
+    theirs, _ = optimize.curve_fit(lambda dose, top, half: top * dose / (half + dose), dose, frame["y"], [800, 50])
+    np.testing.assert_allclose([float(fitted.params[name].detach()) for name in ("top", "half")], theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "mechanism",
+    ["= ? + ? * x + Normal(0, ?)", "= linear(x) + ? * Normal(0, 1)", "= linear(x) + u\nexogenous u ~ Normal(0, ?)"],
+)
+def test_equations_fit_as_distributions_do(rows, mechanism):
+    theirs = smf.ols("y ~ x", rows).fit()
+    fitted = fit(f"x\ny {mechanism}", rows)
+    assert fitted.query("E(y | do(x = 70))").value == pytest.approx(theirs.params @ [1, 70], rel=1e-6)
+    assert fitted.query("Var(y | do(x = 70))").value == pytest.approx(theirs.ssr / len(rows), rel=1e-5)
+
+
+def test_a_censored_equation_is_a_tobit_model():
+    random = np.random.default_rng(0)
+    x = random.normal(size=4000)
+    fitted = fit(
+        "x\ny = max(0, linear(x) + Normal(0, ?))", {"x": x, "y": np.maximum(0, 2 * x - 1 + random.normal(size=4000))}
+    )
+    np.testing.assert_allclose(table(fitted, "y").estimate, [-1, 2, 1], atol=0.08)
+
+
+def test_a_shared_param_learns_from_every_mechanism():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=300)})
+    frame["a"], frame["b"] = 2 * frame.x + random.normal(size=300), 4 * frame.x + random.normal(size=300)
+    fitted = fit("param k = 1\nx\na ~ Normal(k * x, 1)\nb ~ Normal(k * x, 1)", frame)
+    assert float(fitted.params["k"].detach()) == pytest.approx(
+        frame.x @ (frame.a + frame.b) / (2 * frame.x @ frame.x), rel=1e-7
+    )
+
+
+def test_a_loop_gives_each_turn_its_own_blanks():
+    truth = scmlang.loads("L[0] ~ Normal(0, 1)\nfor t in 1..3 { L[t] ~ Normal(t * L[t - 1] / 2, 1) }")
+    fitted = fit("L[0]\nfor t in 1..3 { L[t] ~ Normal(? * L[t - 1], 1) }", truth.sample(4000, seed=0))
+    np.testing.assert_allclose([table(fitted, f"L[{t}]").estimate.iloc[0] for t in (1, 2, 3)], [0.5, 1, 1.5], atol=0.05)
+
+
+def test_arrays_have_a_coefficient_for_each_component():
+    truth = scmlang.loads("x: real[3] ~ Normal(0, 1)\ny: real[2] ~ Normal([dot([1, 2, 3], x), 5 - x[0]], [1, 2])")
+    frame = truth.sample(500, seed=0)
+    fitted = fit("x: real[3]\ny: real[2] ~ Normal(linear(x), ?)", frame)
+    for name in ("y[0]", "y[1]"):
+        theirs = sm.OLS(frame[name], sm.add_constant(frame.iloc[:, :3])).fit().params @ [1, 1, 0, 2]
+        assert fitted.query(f"E({name} | do(x = [1, 0, 2]))").value == pytest.approx(theirs, rel=1e-6)
+
+
+def test_tables_are_counted(rows):
+    text = "g: label ~ Categorical(?)\nt\nb ~ match (g, t) {\n a, 1: Bernoulli(?)\n a, 0: Bernoulli(0.5)\n _: Bernoulli(?)\n}"
+    fitted = fit(text, rows)
+    own = rows.b[(rows.g == "a") & (rows.t == 1)]
+    np.testing.assert_allclose(table(fitted, "b").estimate, [own.mean(), rows.b[rows.g != "a"].mean()], rtol=1e-7)
+    assert table(fitted, "b").stderr.iloc[0] == pytest.approx(own.std(ddof=0) / np.sqrt(len(own)))
+    assert fitted.query('P(g == "c")').value == pytest.approx((rows.g == "c").mean())
+
+
+def test_another_tools_network_has_its_tables_learnt_again(public_data):
+    network = scmlang.load(public_data / "networks" / "asia.bif")
+    frame = network.do("smoke ~ Categorical(0.9, 0.1)").sample(20_000, seed=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FitWarning)
+        fitted = network.fit(frame)
+    assert fitted.query("P(smoke = yes)").value == pytest.approx((frame.smoke == "yes").mean())
+
+
+@pytest.mark.parametrize("net", ["mlp(x, z)", "kernel(x, z)"])
+def test_networks_learn_a_curve_on_any_scale_and_load_bit_for_bit(tmp_path, net):
+    truth = scmlang.loads(
+        "x ~ Normal(1e4, 100)\nz ~ Normal(0, 1e-3)\ny ~ Normal(1e5 + 500 * sin(x / 50) + 2e8 * z^2, 100)"
+    )
+    fitted = fit(f"x, z\ny ~ Normal({net}, ?)  # the curve", truth.sample(2000, seed=0))
+    assert table(fitted, "y").estimate["sd"] == pytest.approx(100, rel=0.12)
+    fitted.save(tmp_path / "fitted.scm")
+    loaded = scmlang.load(tmp_path / "fitted.scm")
+    assert "# the curve" in (tmp_path / "fitted.scm").read_text()
+    pd.testing.assert_frame_equal(loaded.sample(100, seed=1), fitted.sample(100, seed=1), check_exact=True)
+    new = truth.sample(1000, seed=1)
+    assert (loaded.log_prob(new) - truth.log_prob(new)).median() > -0.1
+
+
+@settings(max_examples=15)
+@given(st.integers(-8, 8), st.integers(-8, 8), st.integers(0, 5))
+def test_no_scale_of_a_column_changes_the_fit(rows, across, up, shift):
+    moved = rows.assign(x=(rows.x + 10**shift) * 10.0**across, y=rows.y * 10.0**up)
+    text = "x ~ Normal(?, ?)\ny ~ Logistic(linear(x, x^2), ?)\nb ~ Bernoulli(logit=linear(x))"
+    plain, scaled = fit(text, rows), fit(text, moved)
+    at = f"do(x = {(60 + 10**shift) * 10.0**across!r})"
+    assert scaled.query(f"E(y | {at})").value / 10.0**up == pytest.approx(
+        plain.query("E(y | do(x = 60))").value, rel=1e-5
+    )
+    assert scaled.query(f"P(b | {at})").value == pytest.approx(plain.query("P(b | do(x = 60))").value, rel=1e-5)
+
+
+def test_counts_weigh_as_repeated_rows_do(rows):
+    counted = rows.groupby(["g", "t", "k"]).size().rename("n").reset_index()
+    text = "g, t\nk ~ Poisson(exp(linear(g, t)))"
+    pd.testing.assert_frame_equal(
+        fit(text, counted, weights="n").report.coefficients, fit(text, rows).report.coefficients, rtol=1e-6
+    )
+
+
+def test_relative_weights_have_no_scale(rows):
+    weights = np.random.default_rng(0).uniform(0.2, 3, len(rows))
+    theirs = smf.wls("y ~ x", rows, weights=weights).fit(cov_type="HC1")
+    for scale in (1e-3, 1e4):
+        ours = table(fit("x\ny ~ Normal(linear(x), ?)", rows.assign(w=weights * scale), weights="w"), "y")
+        np.testing.assert_allclose(ours.estimate[:2], theirs.params, rtol=1e-6)
+        np.testing.assert_allclose(ours.stderr[:2], theirs.bse, rtol=0.02)
+
+
+@pytest.mark.parametrize("mark", ["y", "y = 9", "push"])
+def test_a_target_learns_nothing_from_its_experiment(mark):
+    truth = scmlang.loads("x ~ Normal(0, 1)\ny ~ Normal(2 * x, 1)\nz ~ Normal(3 * y, 1)")
+    seen, pushed = truth.sample(200, seed=0), truth.do(y=9).sample(200, seed=1)
+    frame = pd.concat([seen, pushed.assign(done=mark)], ignore_index=True)
+    text = "x\ny ~ Normal(linear(x), ?)\nz ~ Normal(linear(y), ?)\nintervention push { y = 9 }"
+    fitted = fit(text, frame, interventions="done")
+    np.testing.assert_allclose(table(fitted, "y").estimate[:2], smf.ols("y ~ x", seen).fit().params, rtol=1e-6)
+    np.testing.assert_allclose(table(fitted, "z").estimate[:2], smf.ols("z ~ y", frame).fit().params, rtol=1e-6)
+    assert [each.rows for each in fitted.report.mechanisms] == [400, 200, 400]
+
+
+def test_separation_is_named(rows):
+    with pytest.warns(FitWarning, match="`b` has perfect separation: `t` can"):
+        fitted = fit("x, t\nb ~ Bernoulli(logit=linear(x, t))", rows.assign(b=rows.b | rows.t))
+    assert fitted.query("P(b | do(t = 1))").value == pytest.approx(1, abs=1e-6)
+
+
+def test_dependent_roots_are_named(rows):
+    with pytest.warns(FitWarning, match="`x` and `y`"):
+        fit("x, y, t", rows.assign(t=np.arange(len(rows)) % 2))
+
+
+def test_an_empty_cell_of_a_table_is_named(rows):
+    with pytest.warns(FitWarning, match="no rows with g = d"):
+        fit("g: {a, b, c, d}\nb ~ match g {\na: Bernoulli(?)\nd: Bernoulli(?)\n_: Bernoulli(?)\n}", rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "error", "message"),
+    [
+        ("x, t\ny ~ Normal(linear(x, t, 2 * x), ?)", {}, ModelError, "`x`, `2 \\* x` are collinear"),
+        ("x\nyy ~ Normal(linear(x), ?)", {}, ScmError, "no column for `yy`. The nearest is `y`"),
+        ("x, t\ny = x + t", {}, EvidenceError, "row 0: `y` is .* but its equation gives"),
+        ("x\ny = linear(x)", {}, EvidenceError, "but its equation gives"),
+        ("x\ny ~ Normal(linear(x), ?)", {"y": lambda own: 2 * own.x}, ModelError, "fits its column exactly"),
+        ("y ~ Poisson(?)", {}, ScmError, "row 0, column `y`: the value must be a whole number"),
+        ("k ~ Binomial(2, ?)", {}, ScmError, r"row \d+"),
+        ("y ~ Normal(0, 1)", {}, ScmError, "nothing to fit"),
+        ("x\nlatent u ~ Normal(?, 1)", {}, ModelError, "no column depends on `u`"),
+        ("x\ny ~ Normal(linear(x), ?)", {"x": np.nan}, ScmError, "column `x` .* is empty"),
+        (
+            "x",
+            {"x": lambda own: own.x.astype(str).mask(own.index == 7, "?")},
+            ScmError,
+            r"row 7, column `x`: `\?` is not a number",
+        ),
+        ("g", {"g": lambda own: own.g.mask(own.index == 7, "B")}, ScmError, "may be one label or two"),
+        ("g", {"g": lambda own: "id" + own.index.astype(str)}, ScmError, "too many different values"),
+        ("x\ny ~ Normal(?, ?)\ndo { x = 1 }", {}, ScmError, "`do` in force"),
+        ("x\nb ~ match t {\n0: Bernoulli(0)\n1: Bernoulli(?)\n}\nt", {}, EvidenceError, "cannot give b = 1 when t = 0"),
+        (
+            "y ~ Mixture([0.5, 0.5], [Normal(1, ?), Normal(?, 1)])",
+            {"y": lambda own: own.t},
+            Unanswerable,
+            "did not converge",
+        ),
+    ],
+)
+def test_what_cannot_be_fitted_is_named(rows, text, changes, error, message):
+    with pytest.raises(error, match=message):
+        fit(text, rows.assign(**changes))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": "y"}, "a weight must be a number, 0 or more"),
+        ({"weights": "poss"}, "nearest is `pos`"),
+        ({"weights": "x"}, "name of their own"),
+        ({"interventions": "g"}, "row 0, column `g`: `c` is no variable or intervention"),
+    ],
+)
+def test_bad_weights_and_marks_are_named(rows, options, message):
+    with pytest.raises(ScmError, match=message):
+        fit("x", rows, **options)
+
+
+def test_fitting_leaves_the_model_the_data_and_torch_alone(rows):
+    model, kept, state = scmlang.loads("param k = 1\nx\ny ~ Normal(k * x, ?)"), rows.copy(), torch.get_rng_state()
+    threads = torch.get_num_threads()
+    model.fit(rows)
+    assert float(model.params["k"].detach()) == 1
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.get_num_threads() == threads
+    pd.testing.assert_frame_equal(rows, kept)
+
+
+def test_the_command_writes_the_users_file_with_numbers_in(cli, write, rows, tmp_path):
+    text = "# Wages.\nx, g  # the roots\ny ~ Normal(linear(x, g), ?)  # a line\nquery mean = E(y)\n"
+    model, data = write("m.scm", text), write("d.csv", rows.to_csv(index=False))
+    done = cli("fit", model, data, "-o", tmp_path / "f.scm")
+    written = (tmp_path / "f.scm").read_text()
+    assert done.status == 0
+    assert "1,500 rows" in done.out and "std. error" in done.out and "chose shares" in done.out
+    assert all(comment in written for comment in ("# Wages.", "# the roots", "# a line")) and "?" not in written
+    assert 'coupling="gumbel"' in written
+    assert model.read_text() == text
+    (answer,) = json.loads(cli("query", tmp_path / "f.scm", "--json").out)
+    assert answer["value"] == fit(text, rows).query("mean").value == pytest.approx(rows.y.mean(), rel=1e-3)
+    assert "simulation error only" in answer["notes"][0]
+
+
+def test_the_command_replaces_its_input_only_when_asked(cli, write, rows):
+    model, data = write("m.scm", "y ~ Normal(?, ?)\n"), write("d.csv", rows.to_csv(index=False))
+    assert "--overwrite" in cli("fit", model, data, "-o", model).err
+    assert cli("fit", model, data, "-o", data, "--overwrite").status == 2
+    assert model.read_text() == "y ~ Normal(?, ?)\n"
+    report = json.loads(cli("fit", model, data, "-o", model, "--overwrite", "--json").out)
+    assert report["coefficients"][0]["estimate"] == pytest.approx(rows.y.mean())
+    assert "?" not in model.read_text()
+
+
+def test_a_file_as_people_save_it_fits_the_same(cli, write, rows):
+    model, few = write("m.scm", "x, g, t\ny ~ Normal(linear(x, g, t), ?)"), rows.round(3)
+    messy = few.rename(columns=str.upper).assign(T=few.t.map({0: "FALSE", 1: "TRUE"}))
+    clean = cli("fit", model, write("a.csv", few.to_csv(index=False)), "-o", "-").out
+    assert (
+        cli(
+            "fit",
+            model,
+            write("b.csv", "Export\n\n" + messy.to_csv(sep=";", decimal=",", index=False) + ";;\n"),
+            "-o",
+            "-",
+        ).out
+        == clean
+    )
+
+
+def test_spelling_cannot_change_a_counterfactual(rows):
+    answers = []
+    for names in ({"p": "p", "q": "q", "r": "r"}, {"p": "p", "q": "z", "r": "a"}):
+        fitted = fit("t\nm(t)", rows.assign(m=rows.m.map(names)))
+        answers.append(fitted.query(f'P(m{{t = 1}} == "{names["r"]}" | t = 0, m = "{names["q"]}")'))
+    assert answers[0].value == pytest.approx(answers[1].value, abs=1e-6 + 4 * answers[0].stderr)
+
+
+def test_ordered_categories_keep_their_order(rows):
+    fitted = fit("g", rows.assign(g=pd.Categorical(rows.g, ["c", "a", "b"], ordered=True)))
+    assert fitted.variables["g"].type.labels == ("c", "a", "b")
+    assert "gumbel" not in fitted.program.source.text

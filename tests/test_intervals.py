@@ -1,0 +1,138 @@
+"""`query --fit`: published answers, and intervals that cover the truth."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from causaldata import nhefs
+
+import scmlang
+
+EFFECT = "E(y{t = 1} - y{t = 0})"
+
+
+def test_nhefs_gives_the_textbook_answer(cli, tmp_path):
+    nhefs.load_pandas().data.to_csv(tmp_path / "nhefs.csv", index=False)
+    (answer,) = json.loads(cli("query", "models/unfitted/nhefs.scm", "--fit", tmp_path / "nhefs.csv", "--json").out)
+    assert answer["value"] == pytest.approx(3.5186, abs=1e-4)
+    assert answer["interval"] == pytest.approx([2.6, 4.5], abs=0.1)
+
+
+def test_kidney_stones_reverse_once_the_stone_is_adjusted_for(cli):
+    done = cli(
+        "query",
+        "models/unfitted/kidney_stones.scm",
+        "--fit",
+        "models/unfitted/kidney_stones.csv",
+        "--weights",
+        "patients",
+    )
+    assert "0.832546" in done.out and "0.778875" in done.out and "95% interval" in done.out and "700 rows" in done.out
+
+
+@pytest.mark.parametrize("scale", [1, 8000])
+@pytest.mark.parametrize("latent", ["latent u", "latent u: bool", "exogenous u: {a, b, c}"])
+def test_the_front_door_gives_the_effect_despite_its_confounder(latent, scale):
+    groups = [(0, 0, 0.475, 0.1), (1, 0, 0.025, 0.9), (0, 1, 0.025, 0.05), (1, 1, 0.475, 0.85)]
+    rows = [
+        (*group, cancer, share * (risk if cancer else 1 - risk) * scale)
+        for *group, share, risk in groups
+        for cancer in (0, 1)
+    ]
+    frame = pd.DataFrame(rows, columns=["smoker", "tar", "cancer", "n"]).round(9)
+    model = scmlang.loads(f"{latent}\nsmoker(u)\ntar(smoker)\ncancer(tar, u)")
+    answer = model.query("P(cancer{smoker = s}) for s in [1, 0]", fit=frame, weights="n")
+    np.testing.assert_allclose(answer.value, [0.4525, 0.4975], atol=1e-5)
+    assert (answer.interval.low < answer.value).all() and (answer.value < answer.interval.high).all()
+
+
+def test_the_new_patients_counterfactuals(public_data):
+    tables = public_data / "tables"
+    fitted = scmlang.loads("Condition, Treatment\nVision(Condition, Treatment)").fit(tables / "patients_database.csv")
+    visions = [fitted.counterfactual(tables / "newly_come_patients.csv", do={"Treatment": t}).Vision[0] for t in (1, 0)]
+    assert visions == pytest.approx([0.284, 0.584], abs=0.01)
+
+
+def test_the_shop_keeps_its_point_mass_and_its_identities(public_data):
+    fitted = scmlang.load("models/unfitted/shop.scm").fit(public_data / "tables" / "shop_2021.csv")
+    drawn = fitted.sample(20_000, seed=0)
+    assert (drawn["Unit Price"] == 999).mean() == pytest.approx(345 / 365, abs=0.01)
+    assert (drawn["Sold Units"] % 1 == 0).all() and (drawn.drop(columns="Profit") >= 0).all().all()
+    np.testing.assert_allclose(drawn.Profit, drawn["Unit Price"] * drawn["Sold Units"] - drawn["Operational Cost"])
+
+
+@pytest.mark.filterwarnings("ignore::scmlang.FitWarning")
+def test_law_school_has_a_latent_ability(public_data):
+    text = "race, sex\nlatent ability\n" + "".join(f"{name}(race, sex, ability)\n" for name in ("UGPA", "LSAT", "ZFYA"))
+    frame = pd.read_csv(public_data / "tables" / "law_data.csv")
+    left = pd.DataFrame(
+        {name: smf.ols(f"{name} ~ race + sex", frame).fit().resid for name in ("UGPA", "LSAT", "ZFYA")}
+    ).cov(ddof=0)
+    loading = np.sqrt(left.LSAT.UGPA * left.LSAT.ZFYA / left.UGPA.ZFYA)
+    assert scmlang.loads(text).fit(frame).query("E(LSAT{ability = 1} - LSAT{ability = 0})").value == pytest.approx(
+        loading, rel=1e-3
+    )
+
+
+@pytest.fixture(scope="module")
+def trial():
+    text = "x ~ Normal(0, 1)\nw ~ Normal(x, 1)\nt ~ Bernoulli(logit=x)\ny ~ Normal(x + w + t * (1 + 2 * x), 0.5 + t)"
+    return scmlang.loads(text).sample(600, seed=0)
+
+
+def test_an_interval_has_the_width_of_a_full_bootstrap(trial):
+    columns = np.stack([np.ones(600), trial.x, trial.w, trial.t, trial.t * trial.x], 1)
+    effects = []
+    for rows in np.random.default_rng(0).integers(600, size=(4000, 600)):
+        slopes = np.linalg.lstsq(columns[rows], trial.y.to_numpy()[rows])[0]
+        effects.append(slopes[3] + slopes[4] * columns[rows, 1].mean())
+    answer = scmlang.loads("x, w\nt(x)\ny ~ Normal(linear(x, w, t, t * x), ?)").query(EFFECT, fit=trial)
+    assert answer.interval == pytest.approx(np.quantile(effects, [0.025, 0.975]), abs=0.03)
+
+
+def test_the_roots_come_jointly_from_the_rows(trial):
+    model = scmlang.loads("x, w, t\ny ~ Normal(linear(x, w, t), ?)")
+    assert model.query("E(x * w)", fit=trial).value == pytest.approx((trial.x * trial.w).mean())
+    assert model.query("E(x | t = 1)", fit=trial).value == pytest.approx(trial.x[trial.t == 1].mean())
+    slope = smf.ols("y ~ x + w + t", trial).fit().params.x
+    assert model.query("E(y{x += 1} - y)", fit=trial).value == pytest.approx(slope, rel=1e-6)
+    assert "Few rows" in model.query("E(y | x = 0.25)", fit=trial).notes[0]
+
+
+def test_other_units_can_be_asked_about(cli, write, trial):
+    model = write("m.scm", "x, w, t\ny ~ Normal(linear(x, w, t, t * x), ?)")
+    rows, units = write("a.csv", trial.to_csv(index=False)), write("b.csv", "x,w\n2,0\n")
+    (answer,) = json.loads(cli("query", model, EFFECT, "--fit", rows, "--data", units, "--json").out)
+    theirs = smf.ols("y ~ x + w + t + t:x", trial.astype(float)).fit(cov_type="HC2").t_test([0, 0, 0, 1, 2])
+    assert answer["value"] == pytest.approx(theirs.effect[0], rel=1e-6)
+    assert answer["interval"] == pytest.approx(theirs.conf_int()[0], abs=0.02)
+
+
+@pytest.mark.parametrize("mechanism", ["(g, t)", " ~ Bernoulli(logit=linear(g, t))"])
+def test_a_rare_label_widens_only_its_own_interval(mechanism):
+    frame = scmlang.loads("g: {a, b} ~ Categorical(0.5, 0.5)\nt ~ Bernoulli(0.5)\ny ~ Bernoulli(0.3 + 0.3 * t)").sample(
+        800, seed=0
+    )
+    frame = pd.concat([frame, pd.DataFrame({"g": ["rare"], "t": [False], "y": [False]})])
+    model = scmlang.loads(f"g, t\ny{mechanism}")
+    low, high = model.query(EFFECT, fit=frame).interval
+    assert low < 0.3 < high < low + 0.16
+    assert model.query('P(y | do(g = "rare", t = 1))', fit=frame).interval[1] > 0.7
+
+
+def test_a_sampled_answer_gets_an_interval_too(trial):
+    model = scmlang.loads("x\nw ~ Normal(linear(x), ?)\ny ~ Logistic(linear(w), ?)")
+    answer = model.query("P(y > 0 | do(x = 1))", fit=trial)
+    assert answer.stderr > 0 and 0.03 < answer.interval[1] - answer.interval[0] < 0.1
+
+
+def test_an_undetermined_answer_has_no_value(cli, write, trial):
+    model, rows = (
+        write("m.scm", "latent u\nt(u)\ny(t, u)"),
+        write("a.csv", trial.assign(y=trial.y > 0).to_csv(index=False)),
+    )
+    assert "undetermined" in cli("query", model, EFFECT, "--fit", rows).out
+    (answer,) = json.loads(cli("query", model, EFFECT, "--fit", rows, "--json").out)
+    assert answer["value"] is None and "do not determine" in answer["notes"][0]
