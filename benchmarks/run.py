@@ -7,11 +7,14 @@ import logging
 import warnings
 from pathlib import Path
 
+import fitting
 import queries
 import sampling
 from dowhy import gcm
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*sampling.BENCHMARKS, *queries.BENCHMARKS)}
+BENCHMARKS = {
+    benchmark.__name__: benchmark for benchmark in (*sampling.BENCHMARKS, *queries.BENCHMARKS, *fitting.BENCHMARKS)
+}
 
 
 def main() -> None:

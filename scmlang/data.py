@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,13 +40,16 @@ def decoded_units(
     count: int,
     first: int,
     label: Callable[[int], str],
+    coded: Collection[str] = (),
 ) -> Units:
+    """The `coded` columns gave their labels by position, so those have yet to be checked."""
+
     def column(name: str) -> tuple[Array, bool]:
         try:
             values, type_ = decoders[name](), types[name]
             with np.errstate(all="ignore"):
                 whole = math.isfinite(values.sum())
-            if not whole or type_.kind != "real":
+            if name in coded if type_.labels else not whole or type_.kind != "real":
                 checked(values, type_)
         except BadCell as error:
             raise ScmError(f"{label(first + error.position)}, column `{name}`: {error}") from None
@@ -118,7 +121,7 @@ class DataInMemory:
             else functools.partial(_decoded, series[name], types[name], reader)
             for name in self.evidence
         }
-        self.units = decoded_units(decoders, types, len(data), 0, lambda row: f"row {data.index[row]}")
+        self.units = decoded_units(decoders, types, len(data), 0, lambda row: f"row {data.index[row]}", codes)
 
     def by_variable(self, variables: Variables) -> dict[str, Array]:
         """The values of each variable that has all its columns."""

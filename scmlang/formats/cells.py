@@ -80,8 +80,9 @@ class Cells:
         if pa.types.is_null(column.type):
             return np.full(len(column), np.nan)
         coded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
-        codes = coded.indices.cast(pa.int64()).fill_null(len(coded.dictionary)).to_numpy()
-        used = np.flatnonzero(np.bincount(codes, minlength=len(coded.dictionary) + 1)[:-1])
+        count = len(coded.dictionary)
+        codes = (coded.indices.cast(pa.int32()).fill_null(count) if coded.null_count else coded.indices).to_numpy()
+        used = np.sort(pc.unique(coded.indices).drop_null().to_numpy())
         cells, values = coded.dictionary.take(used), np.full(len(coded.dictionary) + 1, np.nan)
         try:
             if type_.kind == "label":
@@ -94,7 +95,7 @@ class Cells:
                 values[used] = self._numbers(cells) if _is_text(cells) else self.decode(cells, type_)
         except BadCell as error:
             raise BadCell(int(np.argmax(codes == used[error.position])), str(error)) from None
-        return values[codes]
+        return values.take(codes)
 
     def _numbers(self, column: pa.Array) -> Array:
         if "," not in self.marks:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ class Basis:
     tuned: int = 0
     """How many numbers of the features were tuned to the same rows."""
     is_ready: bool = True
+    latest: list[Tensor] = field(default_factory=list)
+    """Some inputs and their columns, which candidates that share the basis need again."""
 
     @classmethod
     def level(cls, node: Net, inputs: Tensor) -> Basis:
@@ -36,8 +38,15 @@ class Basis:
     def columns(self, inputs: Tensor) -> Tensor:
         if not self.is_ready:
             return inputs.new_ones((len(inputs), 1))
-        features = self.net.features(self.net.standardised(inputs)).detach()
-        return torch.nn.functional.pad(features if self.blend is None else features @ self.blend, (1, 0), value=1)
+        latest = list(self.latest)
+        if not (latest and torch.equal(latest[0], inputs)):
+            features = self.net.features(self.net.standardised(inputs)).detach().T
+            rows = inputs.new_ones((self.mean.shape[1], len(inputs)))
+            rows[1:].copy_(features) if self.blend is None else torch.mm(self.blend.T, features, out=rows[1:])
+            if latest and len(latest[0]) > len(inputs):
+                return rows.T
+            latest = self.latest[:] = [inputs, rows.T]
+        return latest[1]
 
     def network(self, coefficients: Tensor) -> Network:
         net = copy.deepcopy(self.net)

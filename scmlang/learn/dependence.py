@@ -10,7 +10,7 @@ from torch import Tensor
 
 from scmlang.ir.types import Type
 from scmlang.learn.flexible import chi2_tail, curves, encoded
-from scmlang.learn.newton import Curvature
+from scmlang.learn.newton import inverse_root
 from scmlang.learn.observations import Observations
 
 _ROWS_FOR_ROOTS = 3000
@@ -28,7 +28,7 @@ def features(values: Tensor, type_: Type) -> Tensor:
 
 def _whitened(columns: Tensor) -> Tensor:
     columns = columns - columns.mean(0)
-    return columns @ Curvature.of(columns.T @ columns).root(1e-8)
+    return columns @ inverse_root(columns.T @ columns, 1e-8)
 
 
 def dependent_pairs(

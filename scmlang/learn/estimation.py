@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from scmlang.infer import parallel
+from scmlang.ir.nodes import Net
 from scmlang.ir.program import Variable, Variables
 from scmlang.learn import equations
 from scmlang.learn.gaps.em import Em
@@ -16,6 +18,7 @@ from scmlang.learn.gaps.information import OfGaps
 from scmlang.learn.gaps.pattern import Pattern, is_equation
 from scmlang.learn.learner import Finding, Learner
 from scmlang.learn.learners import learn, learners_for, naming_rows, require_converged
+from scmlang.learn.least_squares import LeastSquares
 from scmlang.learn.observations import Observations, normals
 from scmlang.learn.smooth import Smooth
 from scmlang.learn.structure import carried, joined
@@ -92,9 +95,11 @@ class Estimation:
         alone = [learners[group[0]] for group in groups if not touched.intersection(group)]
         alone += [learners[name] for group in linked for name in group if is_equation(variables[name])]
         total = len(alone) + len(linked)
-        for at, (learner, fitted) in enumerate(
-            zip(alone, parallel.in_order(lambda each: self._alone(each, chosen), alone), strict=True)
-        ):
+        is_slow = self.observations.count > 10_000 or any(
+            isinstance(node, Net) for each in variables.values() for node in each.learned
+        )
+        outcomes = (parallel.in_order if is_slow else map)(functools.partial(self._alone, chosen=chosen), alone)
+        for at, (learner, fitted) in enumerate(zip(alone, outcomes, strict=True)):
             self.settings.progress("fitting", at + 1, total)
             self._uncertainties += filter(None, [fitted.uncertainty])
             if fitted.history:
@@ -110,9 +115,13 @@ class Estimation:
         name, is_learned = next(iter(learner.variables)), any(each.learned for each in learner.variables.values())
         with naming_rows(observations.label):
             if is_learned and learner is self.started.get(name):
-                if isinstance(learner, Smooth):
-                    learner.tolerance, learner.steps = 1e-9, 200
-                learner.improve(cases)
+                if isinstance(learner, Smooth) and not learner.bases:
+                    learner.tolerance = 1e-9
+                is_done = isinstance(learner, Smooth) and learner.is_fitted_to(cases)
+                if not (
+                    is_done and isinstance(learner, Smooth) and (learner.bases or isinstance(learner, LeastSquares))
+                ):
+                    learner.improve(cases)
             elif is_learned:
                 history = learn(learner, cases, self.settings.training, self.settings.seed).history
             if isinstance(learner, Table):

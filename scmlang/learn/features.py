@@ -12,7 +12,7 @@ from torch import Tensor
 from scmlang.learn.basis import Basis
 from scmlang.learn.kernels import learn_kernel
 from scmlang.learn.learner import AllCases
-from scmlang.learn.newton import Curvature
+from scmlang.learn.newton import Curvature, inverse_root
 from scmlang.learn.objective import Objective, Part
 from scmlang.learn.observations import generator, zeros
 from scmlang.learn.smooth import Smooth
@@ -97,8 +97,7 @@ def _tune_prior(learner: Smooth, cases: AllCases, key: str) -> None:
     slots = learner.net_slots(key)[:, 1:].flatten()
     for _ in range(4):
         basis = learner.bases[key]
-        assert learner.outcome
-        root = Curvature.of(learner.outcome.information, learner.links.held(learner.point)).root()
+        root = inverse_root(learner.information(cases))
         precision = basis.precision[:, 1:].flatten()
         used = float((1 - precision * root[slots].square().sum(1)).sum())
         change = min(max(used / max(float(precision @ learner.point[slots].square()), 1e-9), 0.05), 20)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scmlang.ir.types import Type
-from scmlang.learn.newton import Curvature
+from scmlang.learn.newton import inverse_root
 from scmlang.learn.observations import generator, normals, reals
 
 
@@ -45,7 +45,7 @@ def waves(inputs: Tensor, count: int) -> Tensor:
 
 def self_normalised(products: Tensor) -> tuple[float, int]:
     """A chi-squared statistic for the columns having mean 0, and its degrees of freedom."""
-    root = Curvature.of(products.T @ products).root(1e-8)
+    root = inverse_root(products.T @ products, 1e-8)
     used = root.abs().sum(0) > 0
     return float((products.sum(0) @ root).square().sum()), int(used.sum())
 

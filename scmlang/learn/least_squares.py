@@ -12,7 +12,7 @@ from scmlang.ir.fold import scalar_value
 from scmlang.ir.nodes import Draw
 from scmlang.learn.learner import AllCases
 from scmlang.learn.likelihood import Likelihood
-from scmlang.learn.newton import Curvature, Outcome
+from scmlang.learn.newton import Outcome, inverse_root
 from scmlang.learn.observations import Cases, reals, zeros
 from scmlang.learn.smooth import Smooth
 
@@ -98,7 +98,7 @@ class LeastSquares(Smooth):
                 likelihood.variable.span, f"the columns of `{likelihood.variable.title}` are too large to fit"
             )
         self._gram = gather.T @ products[:-1, :-1] @ gather
-        root = Curvature.of(self._gram).root()
+        root = inverse_root(self._gram)
         explained = products[-1, :-1] @ gather @ root
         coefficients, left = root @ explained, float(products[-1, -1] - explained.square().sum())
         if (at := self._level()) is not None:
@@ -114,16 +114,12 @@ class LeastSquares(Smooth):
             if left <= 1e-26 * size:
                 raise ExactFit(likelihood, own.size <= root.shape[1])
             self.point = torch.cat([coefficients, reals([0.5 * math.log(left / own.total)])])
-        self.outcome = Outcome(self.point, 0.0, True, zeros(len(self.point)), zeros(0, 0))
-        self._fitted_to = own
+        self.outcome, self._fitted_to = Outcome(self.point, 0.0, True, 0 * self.point, self._information(own)), [own]
 
-    def information(self, cases: AllCases) -> Tensor:
-        likelihood = self._likelihood
-        if cases[likelihood.name] is not self._fitted_to:
-            return super().information(cases)
+    def _information(self, cases: Cases) -> Tensor:
         if self.links.bounded:
-            return torch.block_diag(self._gram * math.exp(-2 * self.point[-1]), reals([[2 * self._fitted_to.total]]))
-        body = likelihood.body
+            return torch.block_diag(self._gram * math.exp(-2 * self.point[-1]), reals([[2 * cases.total]]))
+        body = self._likelihood.body
         return self._gram / (scalar_value(body.dist.args[1]) or 1) ** 2 if isinstance(body, Draw) else self._gram
 
 

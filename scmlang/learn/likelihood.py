@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -154,7 +155,7 @@ class Likelihood:
         self, values: Values, predictors: Sequence[Tensor] = (), noise: Callable[[Noise], Rank] | None = None
     ) -> Evaluator:
         tensors = {**values, **{each.node.key: value for each, value in zip(self.predictors, predictors, strict=False)}}
-        batch = tuple(torch.broadcast_shapes(*(each.shape for each in tensors.values())))
+        batch = np.broadcast_shapes(*{each.shape for each in tensors.values()})
         return Evaluator(batch, CPU, noise, tensors) if noise else Evaluator(batch, CPU, tensors=tensors)
 
     @lazy

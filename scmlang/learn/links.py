@@ -64,7 +64,13 @@ class Links:
         if not self.bounded:
             return gradient, information
         jacobian, values = self.jacobian(point), self.values(point)
-        gradient, information = gradient @ jacobian, jacobian.T @ information @ jacobian
+        if self.shares:
+            gradient, information = gradient @ jacobian, jacobian.T @ information @ jacobian
+        else:
+            gradient, information = (
+                gradient * jacobian.diagonal(),
+                information * jacobian.diagonal() * jacobian.diagonal()[:, None],
+            )
         information[self.logs, self.logs] -= gradient[self.logs]
         information[self.logits, self.logits] -= gradient[self.logits] * (1 - 2 * values[self.logits])
         for own, mass in self.shares:

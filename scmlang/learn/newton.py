@@ -55,12 +55,23 @@ class Outcome(NamedTuple):
 
 
 def _direction(information: Tensor, gradient: Tensor, held: list[int]) -> Tensor:
-    if not held and len(gradient) > 30:
-        factor, failed = torch.linalg.cholesky_ex(information)
-        if not failed and (factor.diagonal().square() > 1e3 * FLAT * information.diagonal()).all():
-            return torch.cholesky_solve(gradient[:, None], factor)[:, 0]
+    if not held and (factor := _clear_factor(information)) is not None:
+        return torch.cholesky_solve(gradient[:, None], factor)[:, 0]
     root = Curvature.of(information, held).root()
     return root @ (gradient @ root)
+
+
+def _clear_factor(matrix: Tensor, flat: float = FLAT) -> Tensor | None:
+    """Cholesky's, if no direction is anywhere near flat."""
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    return None if failed or not (factor.diagonal().square() > 1e3 * flat * matrix.diagonal()).all() else factor
+
+
+def inverse_root(matrix: Tensor, flat: float = FLAT) -> Tensor:
+    """A matrix whose product with its transpose is the inverse, with the flat directions left out."""
+    if (factor := _clear_factor(matrix, flat)) is None:
+        return Curvature.of(matrix).root(flat)
+    return torch.linalg.solve_triangular(factor.T, torch.eye(len(matrix), dtype=torch.float64), upper=True)
 
 
 def maximise(objective: Objective, point: Tensor, steps: int = 200, tolerance: float = 1e-9) -> Outcome:

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from scmlang.families.elementwise import lazy
 from scmlang.learn.likelihood import Likelihood
 from scmlang.learn.links import Links
 from scmlang.learn.observations import Cases, zeros
 
 
-class Design(NamedTuple):
+@dataclass
+class Design:
     """A predictor is `offset + columns @ values[slots]`."""
 
     offset: Tensor
     columns: Tensor
     slots: Tensor
+
+    @lazy
+    def gram(self) -> Tensor:
+        return self.columns.T @ self.columns
 
     def at(self, values: Tensor) -> Tensor:
         if len(self.slots) == 1:
@@ -48,7 +55,11 @@ class Part(NamedTuple):
         """Of the columns of each pair of predictors, with a factor for each case."""
         for (one, other), factor in factors.items():
             left, right = self.designs[one], self.designs[other]
-            block = _crossed(left.columns, self.weighed(factor), right.columns)
+            factor = self.weighed(factor)
+            if one == other and len(left.slots) > 16 and (factor == factor[0]).all():
+                block = left.gram * factor[0]
+            else:
+                block = _crossed(left.columns, factor, right.columns)
             total.index_put_((left.slots[:, None], right.slots), block, accumulate=True)
             if one != other:
                 total.index_put_((right.slots[:, None], left.slots), block.T, accumulate=True)

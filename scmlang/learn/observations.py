@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from scmlang.errors import counted
+from scmlang.families.elementwise import lazy
 
 Values = Mapping[str, Tensor]
+_WORTH_KEEPING = 20_000
 
 
 def reals(values: object) -> Tensor:
@@ -162,6 +164,18 @@ class Observations:
     def cases(self, name: str, parents: Iterable[str]) -> Cases:
         """The rows that have all of these, and in which the variable followed its mechanism."""
         family = [name, *parents]
+        if (key := (name, frozenset(family))) not in self._cases:
+            if self.count > _WORTH_KEEPING:
+                return self._new_cases(name, family)
+            self._cases[key] = self._new_cases(name, family)
+        return self._cases[key]
+
+    @lazy
+    def _cases(self) -> dict[tuple[str, frozenset[str]], Cases]:
+        """A learner that is given the very same cases again knows that it is done."""
+        return {}
+
+    def _new_cases(self, name: str, family: Sequence[str]) -> Cases:
         whole = Cases({each: self.columns[each] for each in family}, self.count, self.weights)
         masks = [self.columns[each].isnan() for each in family if each in self.gaps]
         masks += [self.intervened[name]] if name in self.intervened else []

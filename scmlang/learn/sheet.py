@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,7 @@ class Sheet:
         self._chunks: dict[str, list[Chunk]] = {}
         self._categories: dict[str, bool] = {}
         """The columns that pandas holds as categories, and whether those are ordered."""
+        self._coded: Collection[str] = ()
         self.is_file = isinstance(data, str | os.PathLike)
         self.origin = str(data) if self.is_file else "the data"
         self._read_file(data, names) if self.is_file else self._read_frame(*as_frame(data, variables))
@@ -113,7 +114,7 @@ class Sheet:
 
     def _read_frame(self, frame: Any, codes: Mapping[str, Array]) -> None:
         self._reader, self.count, index = Cells(), len(frame), frame.index
-        self.label = lambda row: f"row {index[row]}"
+        self.label, self._coded = lambda row: f"row {index[row]}", set(codes)
         known = self._match([str(name) for name in frame.columns])
         for at, (_, series) in enumerate(frame.items()):
             if (name := known.get(at)) is None:
@@ -199,7 +200,7 @@ class Sheet:
         """A column with no value in it counts as absent, unless its variable is measured."""
         types = Schema(variables).types | {name: REAL for name in [self.weights] if name}
         decoders = {name: functools.partial(self._values, name, types[name]) for name in types if self.has(name)}
-        units = decoded_units(decoders, types, self.count, 0, self.label)
+        units = decoded_units(decoders, types, self.count, 0, self.label, self._coded)
         empty = {name for name in units.gaps if np.isnan(units.columns[name]).all()}
         for variable in (each for each in variables.values() if each.role == "endogenous"):
             if lacking := empty.intersection(columns(variable.name, variable.type)):

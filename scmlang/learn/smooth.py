@@ -58,6 +58,7 @@ class Smooth(Learner):
         self.mixing = torch.eye(len(self.unknowns), dtype=torch.float64)
         """From the values of the centred columns' coefficients to the unknowns."""
         self.outcome: Outcome | None = None
+        self._fitted_to: list[Cases] = []
         self.tolerance, self.steps = 1e-9, 200
         self._objective: tuple[list[Cases], Objective] | None = None
         self._designs: dict[str, tuple[Values, list[Design]]] = {}
@@ -78,13 +79,13 @@ class Smooth(Learner):
     def set_basis(self, key: str, basis: Basis) -> None:
         """The network starts from its prior mean."""
         values = {own: self.point[self.net_slots(own)] for own in self.bases} | {key: basis.mean}
-        self.bases[key] = basis
-        self.forget_cases()
+        self.bases[key], self.outcome = basis, None
+        self.forget_cases(wholly=False)
         self.point = torch.cat([self.point[: len(self.unknowns)], *(values[own].flatten() for own in self.bases)])
 
     def centre(self, cases: AllCases) -> None:
         self.mixing = torch.eye(len(self.unknowns), dtype=torch.float64)
-        self.forget_cases()
+        self.forget_cases(wholly=False)
         for name, likelihood in self.likelihoods.items():
             few = cases[name].few(2048)
             for at, (predictor, columns) in enumerate(
@@ -145,8 +146,10 @@ class Smooth(Learner):
             self._objective = own, Objective(parts, self.links, *self._prior())
         return self._objective[1]
 
-    def forget_cases(self) -> None:
+    def forget_cases(self, *, wholly: bool = True) -> None:
         self._objective, self._designs = None, {}
+        for basis in self.bases.values() if wholly else ():
+            basis.latest.clear()
 
     def _prior(self) -> tuple[Tensor, Tensor]:
         none, bases = zeros(len(self.unknowns)), self.bases.values()
@@ -213,6 +216,15 @@ class Smooth(Learner):
                     del to_search[slot]
         point = self.point.clone()
         point[: len(values)] = self._point_of(reals(values))
+        kept = [
+            *kept,
+            *(
+                at
+                for key, each in self.bases.items()
+                if each.is_ready
+                for at in self.net_slots(key)[:, 1:].flatten().tolist()
+            ),
+        ]
         point = starts.regressed(
             self.objective({name: cases[name].few(_TO_WARM_UP) for name in self.likelihoods}), point, kept
         )
@@ -262,7 +274,12 @@ class Smooth(Learner):
             self.outcome = maximise_within_ends(objective, self.point, self.steps if fully else 1, self.tolerance)
             if not math.isfinite(self.outcome.value) and fully:
                 self.require_possible(objective, self.point)
-            self.point = self.outcome.point
+            self.point, self._fitted_to = self.outcome.point, [cases[name] for name in self.likelihoods]
+
+    def is_fitted_to(self, cases: AllCases) -> bool:
+        """Whether the outcome is that of these very cases, and the point has not moved since."""
+        own = [id(cases.get(name)) for name in self.likelihoods]
+        return self.outcome is not None and self.outcome.point is self.point and own == [*map(id, self._fitted_to)]
 
     def predictors(self, name: str, values: Values, size: int) -> list[Tensor]:
         own = self.links.values(self.point)
@@ -290,7 +307,9 @@ class Smooth(Learner):
         return self.objective(cases).gradient(self.point)
 
     def information(self, cases: AllCases) -> Tensor:
-        information, held = self.objective(cases).derivatives(self.point).information, self.links.held(self.point)
+        is_known = self.outcome and self.outcome.converged and self.is_fitted_to(cases)
+        latest = self.outcome if self.outcome and is_known else self.objective(cases).derivatives(self.point)
+        information, held = latest.information.clone(), self.links.held(self.point)
         information[held] = 0
         information[:, held] = 0
         return information

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from scmlang.learn.newton import Curvature
+from scmlang.learn.newton import inverse_root
 from scmlang.learn.objective import Objective, Part
 from scmlang.learn.observations import reals
 
@@ -32,7 +32,7 @@ def regressed(objective: Objective, point: Tensor, kept: Collection[int] = ()) -
             ridge = objective.precision[slots]
             # Against a prior, the size of the noise matters: a tenth of the spread is a modest guess.
             noise = 0.1 * float(wanted.var(correction=0)) if ridge.any() else 0.0
-            root = Curvature.of(columns.T @ columns + torch.diag(noise * ridge)).root()
+            root = inverse_root(columns.T @ columns + torch.diag(noise * ridge))
             point.index_add_(0, slots, root @ (residuals @ columns @ root))
     return point
 

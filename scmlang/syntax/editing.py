@@ -93,7 +93,8 @@ class Editor:
     def set_remarks(self, kind: str, texts: Iterable[str]) -> None:
         """Replace the `weights` or the `fitted` lines."""
         text = self.source.text
-        for statement in (each for each in self.statements if each.data == kind):
+        has_any = self.program.remarks if kind == "fitted" else self.program.weights_file
+        for statement in (each for each in self.statements if each.data == kind) if has_any else ():
             ends_line = text[statement.end_pos : statement.end_pos + 1] == "\n"
             self.edits.append((statement.start_pos, statement.end_pos + ends_line, ""))
         self._heading += "".join(f"{kind} {quote(each)}\n" for each in texts)

@@ -17,7 +17,7 @@ from scmlang.learn.choice.screens import Screens
 from scmlang.learn.choice.trials import Bench, Column, Form, Trial, better
 from scmlang.learn.flexible import standardised
 from scmlang.learn.least_squares import ExactFit
-from scmlang.learn.newton import Curvature
+from scmlang.learn.newton import inverse_root
 from scmlang.learn.observations import evenly, zeros
 
 FEW_VALUES = 12
@@ -82,7 +82,7 @@ def _equation(bench: Bench) -> Trial | None:
         if not terms or len(observed.unique()) < len(terms) + 4:
             continue
         columns, wanted = standardised(torch.stack(list(terms.values()), dim=1)), standardised(observed)
-        root = Curvature.of(columns.T @ columns).root()
+        root = inverse_root(columns.T @ columns)
         slopes = root @ (wanted @ columns @ root)
         if (wanted - columns @ slopes).abs().max() < 1e-7:
             used = [text for text, slope in zip(terms, slopes, strict=True) if slope.abs() > 1e-7]

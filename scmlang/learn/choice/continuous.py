@@ -11,15 +11,14 @@ from torch import Tensor
 
 from scmlang.ir.printer import show_number
 from scmlang.learn.choice.means import CONSTANT, Found, Search, Slot, linear
+from scmlang.learn.choice.noise import best_shape, normal_mixture
 from scmlang.learn.choice.screens import Screens, is_normal
 from scmlang.learn.choice.trials import Bench, Form, Trial, better, gain
-from scmlang.learn.observations import reals, zeros
+from scmlang.learn.observations import reals
 
 _FAMILIES = {
     "Normal": ("Normal({mean}, {scale})", "normal noise"),
     "LogNormal": ("LogNormal({mean}, {scale})", "log-normal noise"),
-    "SinhArcsinh": ("SinhArcsinh({mean}, {scale}, skew=?, tail=?)", "skewed or long-tailed noise"),
-    "StudentT": ("StudentT(?, {mean}, {scale})", "heavy-tailed noise"),
     "Gamma": ("Gamma(?, scale=exp({mean}))", "gamma noise"),
 }
 _BEHIND = {"Normal": 0.5, "LogNormal": 0.06}
@@ -28,13 +27,14 @@ _MOST_COMPONENTS = 4
 
 
 class Shape(NamedTuple):
-    family: str
+    family: tuple[str, str]
+    """Its text, and what it is."""
     mean: Slot
     scale: Slot = CONSTANT
 
     @property
     def form(self) -> Form:
-        text, noise = _FAMILIES[self.family]
+        text, noise = self.family
         scale = "?" if self.scale is CONSTANT else f"exp({self.scale.text})"
         about = f"{self.mean.about}, {noise}" if self.mean.about else noise.removesuffix(" noise")
         spread = "" if self.scale is CONSTANT else " that depends on the parents"
@@ -59,7 +59,7 @@ def choose_continuous(bench: Bench, *, alone: bool = True) -> Trial | None:
     screens = Screens(bench)
 
     def search(family: str) -> Search:
-        return Search(bench, screens, lambda slot: Shape(family, slot).form)
+        return Search(bench, screens, lambda slot: Shape(_FAMILIES[family], slot).form)
 
     starts = {}
     for family in ["Normal", "LogNormal"][: 1 + bool(bench.observed.min() > 0)]:
@@ -89,7 +89,7 @@ def choose_continuous(bench: Bench, *, alone: bool = True) -> Trial | None:
 
 
 def _with_noise(bench: Bench, screens: Screens, family: str, found: Found) -> Trial:
-    best, shape = found.trial, Shape(family, found.slot)
+    best, shape = found.trial, Shape(_FAMILIES[family], found.slot)
     # The second predictor is the spread.
     if bench.parents and screens.surprise(best, [1], [screens.inputs, *screens.wiggles[:1]]) < 0.005:
         search = Search(bench, screens, lambda slot: shape._replace(scale=slot).form, [1], found.trial)
@@ -97,16 +97,12 @@ def _with_noise(bench: Bench, screens: Screens, family: str, found: Found) -> Tr
             spread = search.with_networks(search.with_terms(spread), eager=False)
             if better(best, spread.trial) is not best:
                 best, shape = spread.trial, shape._replace(scale=spread.slot)
-    base = best
-    if _looks_right(base, bench):
+    scores = ranks(best, bench)
+    if scores is None or _looks_right(best, bench):
         return best
     if family == "LogNormal":
-        return better(best, bench.trial(Shape("Gamma", shape.mean).form, found.trial))
-    best = better(best, bench.trial(shape._replace(family="SinhArcsinh").form, base))
-    scores = ranks(base, bench)
-    if scores is not None and scores.pow(4).mean() > 4.5 and not _looks_right(best, bench, 0.05):
-        best = better(best, bench.trial(shape._replace(family="StudentT").form, base))
-    return best
+        return better(best, bench.trial(Shape(_FAMILIES["Gamma"], shape.mean).form, found.trial))
+    return better(best, bench.trial(shape._replace(family=best_shape(scores)[1:]).form, best))
 
 
 def _bounded_forms(bench: Bench) -> Iterator[Form]:
@@ -136,7 +132,7 @@ def _with_components(bench: Bench, best: Trial, line: Found | None) -> Trial:
     mean = learner.predictors(name, bench.cases.values, bench.cases.size)[0] if bench.parents else 0
     residuals, earlier = bench.observed - mean, None
     for count in range(2, _MOST_COMPONENTS + 1):
-        weights, means, sds, logs = _normal_mixture(residuals, count)
+        weights, means, sds, logs = normal_mixture(residuals, count)
         total = float(logs.sum()) - 3 * count
         if earlier is not None and total < earlier + 3:
             break
@@ -157,29 +153,6 @@ def _with_components(bench: Bench, best: Trial, line: Found | None) -> Trial:
         about = f"{line.slot.about}, noise with {count} humps" if bench.parents else f"mixture of {count} normals"
         best = better(best, bench.trial(Form(text.replace("[{}]", f"[{', '.join(components)}]"), about), start=start))
     return best
-
-
-def _normal_mixture(values: Tensor, count: int) -> tuple[list[float], list[float], list[float], Tensor]:
-    """By EM on quantiles of the values, from starts that split them by count and by range."""
-    points = values.sort().values[((torch.arange(400) + 0.5) * len(values) / 400).long()]
-    places = torch.stack([torch.arange(400) / 400, (points - points[0]) / (1.0001 * (points[-1] - points[0]))])
-    shares = zeros(2, count, 400).scatter_(1, (places * count).long().clamp(0, count - 1)[:, None], 1) + 1e-3
-    floor = max(0.02 * float(points.std()), float(points.unique().diff().median())) ** 2
-
-    def logs_at(at: Tensor) -> Tensor:
-        return (sizes / sizes.sum(1, keepdim=True) / (2 * math.pi * variances).sqrt()).log() - (at - means).square() / (
-            2 * variances
-        )
-
-    for _ in range(30):
-        sizes = shares.sum(2, keepdim=True) + 1e-9
-        means = shares @ points[:, None] / sizes
-        variances = ((shares * (points - means).square()).sum(2, keepdim=True) / sizes).clamp(min=floor)
-        shares = logs_at(points).softmax(1)
-    logs = logs_at(values).logsumexp(1)
-    best = int(logs.sum(1).argmax())
-    weights = sizes[best, :, 0] / sizes[best].sum()
-    return weights.tolist(), means[best, :, 0].tolist(), variances[best, :, 0].sqrt().tolist(), logs[best]
 
 
 def within_support(trial: Trial, bench: Bench, *, whole: bool = False, atoms: Sequence[float] = ()) -> Trial:

@@ -10,6 +10,8 @@ from scmlang.learn.choice.trials import Bench, Form, Trial, better
 
 _FEW_ROWS = 1000
 """Up to here a screen has little power, and a kernel is cheap."""
+_PLAINLY_MORE = 1e-30
+"""A perceptron is slow, and beats a kernel only where that leaves much."""
 _LEAST_FOR_KERNEL, _LEAST_FOR_MLP = 30, 1500
 
 
@@ -79,7 +81,7 @@ class Search(NamedTuple):
         return best
 
     def _has_more(self, trial: Trial) -> bool:
-        return self.screens.surprise(trial, self.positions, self.screens.wiggles[-1:]) < 1e-6
+        return self.screens.surprise(trial, self.positions, self.screens.wiggles[-1:]) < _PLAINLY_MORE
 
     def best(self) -> Found | None:
         first = self.straight()

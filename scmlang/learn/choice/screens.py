@@ -13,12 +13,13 @@ from scmlang.families.elementwise import lazy
 from scmlang.ir.printer import show_value
 from scmlang.learn.choice.trials import Bench, Column, Trial
 from scmlang.learn.flexible import chi2_tail, curves, encoded, self_normalised, waves
-from scmlang.learn.newton import Curvature
+from scmlang.learn.newton import inverse_root
 from scmlang.learn.observations import evenly
 
 _MOST_ROWS = 6000
 _MOST_PAIRED = 12
 _MOST_ADDED = 6
+_MOST_TAKEN_OUT = 24
 
 
 class Screens:
@@ -72,8 +73,14 @@ class Screens:
             first = slopes.first[at][self.rows]
             bend = slopes.bends.get((at, at), slopes.first[at].square())[self.rows]
             scale = (bend if bend.min() >= 0 else bend.mean().abs().expand(len(bend))).sqrt().clamp(min=1e-150)
-            columns = part.designs[at].columns[self.rows] * scale[:, None]
-            basis = columns @ Curvature.of(columns.T @ columns).root(1e-10)
+            # Leaving a kernel's many features out of this only makes the test more cautious.
+            columns = (
+                part.designs[at].columns[
+                    :, : 1 if trial.smooth.bases and len(part.designs[at].slots) > _MOST_TAKEN_OUT else None
+                ][self.rows]
+                * scale[:, None]
+            )
+            basis = columns @ inverse_root(columns.T @ columns, 1e-10)
             found.append((_less(first / scale, basis), basis, scale))
         return found
 
@@ -110,7 +117,7 @@ class Screens:
             picked.append(texts[best])
             for at, (pull, columns) in enumerate(states):
                 own = columns[:, owner == best]
-                basis = own @ Curvature.of(own.T @ own).root(1e-10)
+                basis = own @ inverse_root(own.T @ own, 1e-10)
                 states[at] = _less(pull, basis), _beyond(columns, basis)
         return picked
 

@@ -17,7 +17,7 @@ from scmlang.ir.types import Type, columns
 from scmlang.learn.learner import Learner
 from scmlang.learn.learners import learn, learner_for
 from scmlang.learn.least_squares import ExactFit
-from scmlang.learn.newton import Curvature
+from scmlang.learn.newton import inverse_root
 from scmlang.learn.objective import stacked_bends
 from scmlang.learn.observations import Cases, reals
 from scmlang.learn.smooth import Impossible, Smooth
@@ -166,7 +166,7 @@ class Bench:
             learner.start(cases)
             return learner.left_out(self.cases)
         assert isinstance(learner, Smooth)
-        learner.tolerance, learner.steps = 1e-2, 40
+        learner.tolerance, learner.steps = 0.2, 25
         held = None
         if start:
             parts = [each.learner for each in start if isinstance(each, Trial)]
@@ -210,7 +210,11 @@ def _left_out(learner: Smooth, cases: Mapping[str, Cases]) -> Tensor:
     spent = sum(basis.tuned for basis in learner.bases.values()) / 2
     if part.likelihood.has_moving_ends:
         return slopes.logs - len(point) / part.cases.size
-    root = Curvature.of(learner.information(cases)).root()
+    root = inverse_root(learner.information(cases))
+    if learner.bases and part.cases.size > 15 * len(point):
+        # With so many rows, each loses about its share of the effective number of coefficients.
+        spent += root.shape[1] - float(objective.precision @ root.square().sum(1))
+        return slopes.logs - spent / part.cases.size
     doubts, first = objective.doubts(part, point, root @ root.T), torch.stack(slopes.first, dim=1)
     leverage = (doubts * stacked_bends(slopes)).sum((1, 2)).clamp(0, 0.98)
     steps = (doubts * first[:, None, :]).sum(2) / (1 - leverage[:, None])

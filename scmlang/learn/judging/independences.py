@@ -17,7 +17,7 @@ from scmlang.ir.program import Variables
 from scmlang.ir.types import Type, columns
 from scmlang.learn.flexible import chi2_tail, curves, encoded, self_normalised, waves
 from scmlang.learn.gaps.pattern import any_of
-from scmlang.learn.newton import Curvature
+from scmlang.learn.newton import inverse_root
 from scmlang.learn.observations import Observations, distinct_rows, zeros
 
 LEVEL = 0.05
@@ -74,7 +74,7 @@ class Tester:
         blocks += [curves(own, min(room // 3 // len(numeric), 16)) for own in numeric if room > 0]
         blocks += [waves(inputs, room // 3)] if len(values) > 1 and room > 3 else []
         whole = torch.cat([zeros(len(rows), 1) + 1, *blocks], dim=1)
-        basis = whole @ Curvature.of(whole.T @ whole).root(1e-10)
+        basis = whole @ inverse_root(whole.T @ whole, 1e-10)
         return lambda own: own - basis @ (basis.T @ own)
 
     def _features(self, name: str, rows: Tensor, residual: Residual) -> Tensor:

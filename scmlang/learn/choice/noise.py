@@ -1,0 +1,102 @@
+"""The shape of some residuals, found quickly by search, so that a candidate need not fit it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scmlang.families import FAMILIES
+from scmlang.families.rank import Rank
+from scmlang.learn.observations import reals, zeros
+
+_POINTS, _EXTREMES = 150, 25
+_DEGREES = reals([1, 1.3, 1.7, 2.1, 2.5, 3, 3.5, 4, 5, 6, 8, 12])[:, None]
+
+
+class NoiseShape(NamedTuple):
+    log_likelihood: float
+    """A mean over the residuals."""
+    text: str
+    """With `{mean}` and `{scale}` to fill in."""
+    about: str
+
+
+def _summary(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantiles that stand for the middle, and the extremes themselves, with their weights."""
+    ordered = values.sort().values
+    if len(values) <= _POINTS + 2 * _EXTREMES:
+        return ordered, torch.full_like(ordered, 1 / len(values))
+    middle = len(values) - 2 * _EXTREMES
+    inner = ordered[_EXTREMES + ((torch.arange(_POINTS) + 0.5) * middle / _POINTS).long()]
+    weights = torch.cat([zeros(2 * _EXTREMES) + 1, zeros(_POINTS) + middle / _POINTS])
+    return torch.cat([ordered[:_EXTREMES], ordered[-_EXTREMES:], inner]), weights / len(values)
+
+
+def _sinh_arcsinh(points: Tensor, weights: Tensor) -> NoiseShape:
+    """Each shape is moved and stretched to the points' mean, and to their mean distance from it."""
+    scores = Rank(torch.special.ndtri((torch.arange(64).double() + 0.5) / 64))
+    mean = weights @ points
+    reach, skew, log_tail, step = weights @ (points - mean).abs(), 0.0, 0.0, 1.0
+    for _ in range(3):
+        grid = torch.cartesian_prod(reals(range(-3, 4)), reals(range(-3, 4))) * step
+        skews = (skew + 0.7 * grid[:, :1]).clamp(-2.5, 2.5).round(decimals=2)
+        tails = (log_tail + 0.45 * grid[:, 1:]).clamp(-1.6, 1.2).exp().round(decimals=2)
+        standard = FAMILIES["SinhArcsinh"](reals(0), reals(1), skews, tails)
+        centres = standard.expectation()
+        scales = reach / (standard.quantile(scores) - centres).abs().mean(1, keepdim=True)
+        logs = (
+            FAMILIES["SinhArcsinh"](mean - scales * centres, scales, skews, tails).log_density(points).clamp(min=-60)
+            @ weights
+        )
+        best = int(logs.argmax())
+        skew, log_tail, step = float(skews[best]), math.log(tails[best]), step / 3
+    about = "skewed" if abs(skew) > 0.15 else "long-tailed" if log_tail > 0 else "short-tailed"
+    text = f"SinhArcsinh({{mean}}, {{scale}}, skew={skew + 0:g}, tail={float(tails[best]):g})"
+    return NoiseShape(float(logs[best]), text, f"{about} noise")
+
+
+def _student(points: Tensor, weights: Tensor) -> NoiseShape:
+    centre, variance = points.median(), (points - points.median()).abs().median().square() + 1e-300
+    for _ in range(15):
+        pulls = weights * (_DEGREES + 1) / (_DEGREES + (points - centre).square() / variance)
+        centre = (pulls @ points / pulls.sum(1))[:, None]
+        variance = (pulls * (points - centre).square()).sum(1, keepdim=True) / pulls.sum(1, keepdim=True)
+    logs = (FAMILIES["StudentT"](_DEGREES, centre, variance.sqrt()).log_density(points) @ weights).nan_to_num(-math.inf)
+    # So few degrees leave no mean, or no error for one, so they have to be clearly better.
+    best = int((logs - 0.02 * (_DEGREES[:, 0] < 2.9)).argmax())
+    return NoiseShape(
+        float(logs[best]), f"StudentT({float(_DEGREES[best]):g}, {{mean}}, {{scale}})", "heavy-tailed noise"
+    )
+
+
+def best_shape(residuals: Tensor) -> NoiseShape:
+    points, weights = _summary(residuals)
+    found = _sinh_arcsinh(points, weights)
+    return max(found, _student(points, weights)) if residuals.pow(4).mean() > 4 * residuals.var() ** 2 else found
+
+
+def normal_mixture(values: Tensor, count: int) -> tuple[list[float], list[float], list[float], Tensor]:
+    """Weights, means, spreads and each value's log likelihood: by EM, from splits by count and by range."""
+    points, weights = _summary(values)
+    points, order = points.sort()
+    weights = weights[order]
+    places = torch.stack([weights.cumsum(0), (points - points[0]) / (points[-1] - points[0])])
+    shares = zeros(2, count, len(points)).scatter_(1, (places * count).long().clamp(0, count - 1)[:, None], 1) + 1e-3
+    floor = max(0.02 * float(values.std()), float(points.unique().diff().median())) ** 2
+
+    def logs_at(at: Tensor) -> Tensor:
+        return (sizes / (2 * math.pi * variances).sqrt()).log() - (at - means).square() / (2 * variances)
+
+    for _ in range(25):
+        shares = shares * weights
+        sizes = shares.sum(2, keepdim=True) + 1e-12
+        means = shares @ points[:, None] / sizes
+        variances = ((shares * (points - means).square()).sum(2, keepdim=True) / sizes).clamp(min=floor)
+        shares = logs_at(points).softmax(1)
+    logs = logs_at(values).logsumexp(1)
+    best = int(logs.sum(1).argmax())
+    own = sizes[best, :, 0]
+    return (own / own.sum()).tolist(), means[best, :, 0].tolist(), variances[best, :, 0].sqrt().tolist(), logs[best]
