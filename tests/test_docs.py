@@ -23,6 +23,11 @@ def test_models_run(text):
     assert len(scmlang.loads(text).sample(3)) == 3
 
 
+@pytest.mark.parametrize("text", [*blocks("unfitted"), *map(Path.read_text, ROOT.glob("models/unfitted/*.scm"))])
+def test_unfitted_models_check(text):
+    assert scmlang.loads(text).graph.number_of_edges()
+
+
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_runs(code, monkeypatch):
     monkeypatch.chdir(ROOT)

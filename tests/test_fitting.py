@@ -204,7 +204,7 @@ def test_another_tools_network_has_its_tables_learnt_again(public_data):
 
 
 @pytest.mark.parametrize("net", ["mlp(x, z)", "kernel(x, z)"])
-def test_networks_learn_a_curve_on_any_scale_and_load_bit_for_bit(tmp_path, net):
+def test_networks_learn_on_any_scale_and_load_bit_for_bit(tmp_path, net):
     truth = scmlang.loads(
         "x ~ Normal(1e4, 100)\nz ~ Normal(0, 1e-3)\ny ~ Normal(1e5 + 500 * sin(x / 50) + 2e8 * z^2, 100)"
     )

@@ -85,7 +85,7 @@ def print_json(result: Any, file: TextIO) -> None:
 
 @contextmanager
 def stages() -> Iterator[Callable[[str, int, int | None], None]]:
-    """Takes what is being done, and how much of how much. A bar appears on a terminal once the work has taken a while."""
+    """Takes what is being done, and how much of how much. A terminal gets a bar once that has taken a while."""
     start, lock = time.monotonic(), threading.Lock()
     bar: Any = None
     with ExitStack() as stack:

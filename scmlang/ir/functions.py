@@ -123,6 +123,6 @@ FUNCTIONS: dict[str, Function] = {
 NAMED_CONSTANTS = {
     "pi": math.pi,
     "inf": math.inf,
-    **dict.fromkeys(("true", "True", "TRUE"), 1.0),
-    **dict.fromkeys(("false", "False", "FALSE"), 0.0),
+    **dict.fromkeys(("true", "True", "TRUE", "yes", "Yes"), 1.0),
+    **dict.fromkeys(("false", "False", "FALSE", "no", "No"), 0.0),
 }

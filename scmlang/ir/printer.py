@@ -145,7 +145,7 @@ def _sum(node: Sum) -> Printed:
 
 
 def show_sum(node: Sum, after_sign: str = " ") -> str:
-    parts = []
+    parts: list[str] = []
     for term, weight in zip(node.args, node.weights, strict=True):
         scaled = show(term, _PRODUCT) if abs(weight) == 1 else f"{show_number(abs(weight))} * {show(term, _UNARY)}"
         parts.append(("-" if weight < 0 else "+") + (after_sign if parts else "") + scaled)

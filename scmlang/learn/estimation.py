@@ -41,7 +41,7 @@ class Settings:
 
 
 class _Fitted(NamedTuple):
-    uncertainty: Callable[[], Uncertainty] | None
+    uncertainty: Uncertainty | None
     history: Sequence[Epoch] = ()
 
 
@@ -72,7 +72,7 @@ class Estimation:
         self.learners = kept | {name: learner for learner in fresh for name in learner.variables}
         self.ems: list[Em] = []
         self.histories: dict[str, Sequence[Epoch]] = {}
-        self._uncertainties: list[Callable[[], Uncertainty]] = []
+        self._uncertainties: list[Uncertainty] = []
 
     def _is_touched(self, name: str) -> bool:
         return bool(self.pattern.members(name)) and bool(self.pattern.gappy(name).any())
@@ -130,13 +130,11 @@ class Estimation:
             require_converged(learner)
         for variable in (each for each in learner.variables.values() if not each.noises):
             equations.require_obeyed(learner, variable, observations, self.settings.tolerance)
-        if not is_learned:
-            return _Fitted(None)
-        found = OfTable(learner) if isinstance(learner, Table) else None
-        if isinstance(learner, Smooth):
-            found = OfSmooth(learner, cases, observations.are_counts, chosen=name in chosen)  # type: ignore[assignment]
+        found: Uncertainty | None = OfTable(learner) if is_learned and isinstance(learner, Table) else None
+        if is_learned and isinstance(learner, Smooth):
+            found = OfSmooth(learner, cases, observations.are_counts, chosen=name in chosen)
         learner.forget_cases()
-        return _Fitted(lambda: found, history)  # type: ignore[arg-type,return-value]
+        return _Fitted(found, history)
 
     def _together(self, group: Sequence[str]) -> None:
         read = {each for name in group for each in self.variables[name].reads}
@@ -149,11 +147,9 @@ class Estimation:
         em = Em(variables, {name: self.learners[name] for name in group}, self.observations, self.settings.seed)
         em.fit(list(self.started.values()), self.settings.training)
         self.ems.append(em)
-        if em.learners:
-            self._uncertainties.append(lambda: OfGaps(em))
 
     def uncertainties(self) -> list[Uncertainty]:
-        return [each() for each in self._uncertainties]
+        return [*self._uncertainties, *(OfGaps(each) for each in self.ems if each.learners)]
 
     def imputed(self, random: torch.Generator, roots: Collection[str] = ()) -> Observations:
         """With one draw of each hidden cell, and of each other empty cell of these roots."""

@@ -164,15 +164,14 @@ class Likelihood:
 
     @lazy
     def _scores(self) -> _Formulas | None:
-        return self._score and _Formulas(self._solved, [self._score])
+        return _Formulas(self._solved, [self._score]) if self._score else None
 
     def _cases(self, values: Values, predictors: Sequence[Tensor]) -> Iterator[Evaluator]:
         """A block for each way that the solver's coins can fall: one for each root, say."""
         for sides in product(*map(range, self.coins.values())):
-            middles = {noise: (side + 0.5) / self.coins[noise] for noise, side in zip(self.coins, sides, strict=True)}
-            yield self.block(
-                values, predictors, lambda noise, own=middles: Rank(torch.special.ndtri(reals(own[noise])))
-            )  # type: ignore[misc]
+            shares = {noise: (side + 0.5) / self.coins[noise] for noise, side in zip(self.coins, sides, strict=True)}
+            ranks = {noise: Rank(torch.special.ndtri(reals(share))) for noise, share in shares.items()}
+            yield self.block(values, predictors, ranks.__getitem__)
 
     def of(self, values: Values, predictors: Sequence[Tensor]) -> Tensor:
         """Each row's log likelihood: minus infinity where the mechanism cannot give its value, or breaks a rule."""
@@ -187,7 +186,7 @@ class Likelihood:
 
     def score(self, values: Values, predictors: Sequence[Tensor]) -> Tensor | None:
         """Each row's rank, if its value fixes that."""
-        return self._scores and self._scores.run(self.block(values, predictors))[0]
+        return self._scores.run(self.block(values, predictors))[0] if self._scores else None
 
     @lazy
     def _value(self) -> _Formulas:

@@ -123,7 +123,7 @@ def _without_derivatives(objective: Objective, outcome: Outcome) -> Outcome:
     if not 0 < size <= 20:
         return outcome._replace(converged=objective.is_kinked)
 
-    def point_at(move: np.ndarray) -> Tensor:  # type: ignore[type-arg]
+    def point_at(move: np.ndarray) -> Tensor:
         return objective.links.within(outcome.point + root @ torch.from_numpy(move))
 
     simplex = np.vstack([np.zeros(size), 0.3 * np.eye(size)])

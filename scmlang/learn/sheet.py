@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ from scmlang.ir.program import Variable, Variables
 from scmlang.ir.types import REAL, Type, columns, labelled
 from scmlang.learn.observations import Observations
 
-Chunk = Array | pa.Array
+Chunk: TypeAlias = Array | pa.Array
 """Values, or cells that are still to be decoded."""
 
 
@@ -205,7 +205,8 @@ class Sheet:
         for variable in (each for each in variables.values() if each.role == "endogenous"):
             if lacking := empty.intersection(columns(variable.name, variable.type)):
                 raise ScmError(
-                    f"the column `{lacking.pop()}` of {self.origin} is empty. If it was not measured, declare it `latent`"
+                    f"the column `{lacking.pop()}` of {self.origin} is empty. If it was not measured, "
+                    "declare it `latent`"
                 )
         values = _as_tensors((name, own) for name, own in units.columns.items() if name not in empty - {self.weights})
         weights = values.pop(self.weights or "", None)

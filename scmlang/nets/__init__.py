@@ -1,7 +1,12 @@
 """The networks that mechanisms may call."""
 
+from collections.abc import Callable
+
+from scmlang.ir.nodes import Net
 from scmlang.nets.kernel import Kernel
 from scmlang.nets.mlp import Mlp
 from scmlang.nets.network import Network
 
-NETWORKS: dict[str, type[Network]] = {"mlp": Mlp, "kernel": Kernel}
+__all__ = ["NETWORKS", "Network"]
+
+NETWORKS: dict[str, Callable[[Net], Network]] = {"mlp": Mlp, "kernel": Kernel}

@@ -119,7 +119,7 @@ class Choices:
             _MOST_ROWS, observations.are_counts
         )
         if cases.size < 2:
-            message = f"`{name}` has {cases.size} rows that also give all its parents, which is too few to choose its mechanism"
+            message = f"`{name}` has {cases.size} rows with all its parents, too few to choose its mechanism"
             raise ModelError.at(self.variables[name].span, message)
         bench = self._bench(target, self.owners[name].inputs if parents is None else parents, cases, plain)
         trial = choose(bench, gumbel=name in self.unordered)
@@ -142,7 +142,7 @@ class Choices:
 
     def write(self, editor: Editor) -> dict[str, str]:
         """Gives the key that each of the trials' blanks and networks has in the program."""
-        keys = {}
+        keys: dict[str, str] = {}
         for owner in dict.fromkeys(self.owners[name].name for name in self.bare):
             type_, first, texts = self.program.variables[owner].type, 0, []
             for name in columns(owner, type_):

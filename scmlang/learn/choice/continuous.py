@@ -80,10 +80,10 @@ def choose_continuous(bench: Bench, *, alone: bool = True) -> Trial | None:
         best = _with_noise(bench, screens, family, means[family])
         if family != "Normal" and "Normal" in means and not _looks_right(best, bench, 0.05):
             best = better(best, _with_noise(bench, screens, "Normal", means["Normal"]), 0)
-    if not bench.plain and not _looks_right(best, bench):
-        for form in _bounded_forms(bench):
-            best = better(best, bench.trial(form))
-        if alone and not _looks_right(best, bench, 1e-3):
+        is_plain = best is means[family].trial and _looks_right(best, bench)
+        for form in () if is_plain else _bounded_forms(bench):
+            best = better(best, bench.trial(form), 0)
+        if alone and not is_plain and not _looks_right(best, bench, 1e-3):
             best = _with_components(bench, best, starts.get("Normal"))
     return best
 

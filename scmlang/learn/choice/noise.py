@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from scmlang.families import FAMILIES
 from scmlang.families.rank import Rank
+from scmlang.families.shaped import SinhArcsinh, StudentT
 from scmlang.learn.observations import reals, zeros
 
 _POINTS, _EXTREMES = 150, 25
@@ -44,13 +44,10 @@ def _sinh_arcsinh(points: Tensor, weights: Tensor) -> NoiseShape:
         grid = torch.cartesian_prod(reals(range(-3, 4)), reals(range(-3, 4))) * step
         skews = (skew + 0.7 * grid[:, :1]).clamp(-2.5, 2.5).round(decimals=2)
         tails = (log_tail + 0.45 * grid[:, 1:]).clamp(-1.6, 1.2).exp().round(decimals=2)
-        standard = FAMILIES["SinhArcsinh"](reals(0), reals(1), skews, tails)
+        standard = SinhArcsinh(reals(0), reals(1), skews, tails)
         centres = standard.expectation()
         scales = reach / (standard.quantile(scores) - centres).abs().mean(1, keepdim=True)
-        logs = (
-            FAMILIES["SinhArcsinh"](mean - scales * centres, scales, skews, tails).log_density(points).clamp(min=-60)
-            @ weights
-        )
+        logs = SinhArcsinh(mean - scales * centres, scales, skews, tails).log_density(points).clamp(min=-60) @ weights
         best = int(logs.argmax())
         skew, log_tail, step = float(skews[best]), math.log(tails[best]), step / 3
     about = "skewed" if abs(skew) > 0.15 else "long-tailed" if log_tail > 0 else "short-tailed"
@@ -64,7 +61,7 @@ def _student(points: Tensor, weights: Tensor) -> NoiseShape:
         pulls = weights * (_DEGREES + 1) / (_DEGREES + (points - centre).square() / variance)
         centre = (pulls @ points / pulls.sum(1))[:, None]
         variance = (pulls * (points - centre).square()).sum(1, keepdim=True) / pulls.sum(1, keepdim=True)
-    logs = (FAMILIES["StudentT"](_DEGREES, centre, variance.sqrt()).log_density(points) @ weights).nan_to_num(-math.inf)
+    logs = (StudentT(_DEGREES, centre, variance.sqrt()).log_density(points) @ weights).nan_to_num(-math.inf)
     # So few degrees leave no mean, or no error for one, so they have to be clearly better.
     best = int((logs - 0.02 * (_DEGREES[:, 0] < 2.9)).argmax())
     return NoiseShape(

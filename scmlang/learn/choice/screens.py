@@ -45,7 +45,7 @@ class Screens:
     def second_order(self) -> dict[str, Tensor]:
         """The columns of each further term that `linear` could take, by its text."""
         own = {each: self._columns(each) for each in self.parents if each.type.levels <= 8}
-        found = {}
+        found: dict[str, Tensor] = {}
         for each in (each for each in own if not each.type.labels and each.type.kind != "bool"):
             values = self._values[each.name][:, None]
             if 2 < len(each.values) <= 8:

@@ -147,13 +147,13 @@ class Bench:
         return learner_for([carried(variables, variables)[target.name]], unknowns), blanks
 
     def trial(self, form: Form, like: Trial | None = None, start: Sequence[float | Trial] = ()) -> Trial | None:
-        """With the networks of `like`. Or it starts from the unknowns and networks of these trials and values, in turn."""
+        """With the networks of `like`. Or it starts from these trials and values, laid end to end."""
         try:
             learner, blanks = self.learner(form)
             logs = self._fitted(learner, like, start)
         except ExactFit:
             raise
-        except (Impossible, ScmError, torch.linalg.LinAlgError) as error:
+        except (Impossible, ScmError, torch.linalg.LinAlgError) as error:  # type: ignore[attr-defined]
             self.failure = error
             return None
         if logs is None:

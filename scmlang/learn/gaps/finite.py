@@ -85,7 +85,7 @@ class Finite(Integrator):
         return found
 
     def _eliminated(self, tables: Mapping[str, tuple[Array, Array]], span: slice) -> tuple[list[Factor], Array]:
-        factors, tops = [], 0
+        factors, tops = [], np.zeros(1)
         for name, (scope, shape, _, _, context) in self.families.items():
             table = tables[name][0].take(context[span], axis=1).reshape(*shape, -1)
             factors.append(Factor(scope, table))
@@ -128,7 +128,7 @@ class Finite(Integrator):
             if by_row:
                 cases[name] = self._by_row(family, torch.from_numpy(np.concatenate([each[name] for each in parts], 1)))
             else:
-                counts = torch.from_numpy(sum(each[name] for each in parts).reshape(-1))
+                counts = torch.from_numpy(np.sum([each[name] for each in parts], axis=0).reshape(-1))
                 cases[name] = Cases(family.values, len(counts), counts)
                 if not counts.all():
                     cases[name] = cases[name].at(counts.nonzero()[:, 0])

@@ -52,7 +52,8 @@ class Nodes(Integrator):
         self.seed, self.variables = seed, {name: each for name, each in pattern.variables.items() if name in learners}
         self._find_islands()
         count = len(self.row_of_island)
-        listed, self.axes, self.rough = torch.ones(count, dtype=torch.long), *torch.zeros((2, count), dtype=torch.long)
+        listed = torch.ones(count, dtype=torch.long)
+        self.axes, self.rough = torch.zeros_like(listed), torch.zeros_like(listed)
         self.strides: dict[str, Tensor] = {}
         self.axis: dict[str, Tensor] = {}
         """For each row: a listed cell's stride, or else 0; and a scored cell's axis, or else -1."""

@@ -92,7 +92,7 @@ class Tester:
         return torch.cat([zeros(len(rows), 0), *found], dim=1)[:, : 2 * _MOST_FEATURES]
 
     def chances(self, second: str, given: Sequence[str], firsts: Sequence[str]) -> list[float]:
-        """The p-value of each first variable being independent of the second, in rows that no experiment touched it in."""
+        """The p-value of each first being independent of the second, where that followed its own mechanism."""
         touched = any_of(self.rows.intervened[each] for each in self.parts[second] if each in self.rows.intervened)
         usable, fitted, found = self._known([second, *given]) & ~touched, dict[str, tuple[Residual, Tensor]](), []
         for first in firsts:

@@ -87,8 +87,8 @@ def overlap(name: str, type_: Type, values: Sequence[float], predicted: Predicti
     if share > 0.02:
         value = show_value(float(values[worst]), type_)
         text = (
-            f"poor. {float(scarce[:, worst].double().mean()):.1%} of the units have almost no chance of {name} = {value}, "
-            "so its effect on them is extrapolated"
+            f"poor. {float(scarce[:, worst].double().mean()):.1%} of the units have almost no chance of "
+            f"{name} = {value}, so its effect on them is extrapolated"
         )
     return Overlap(name, share <= 0.02, share, lowest, None, text)
 
