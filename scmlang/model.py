@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from scmlang import arguments, asking
+from scmlang import arguments, asking, concepts
 from scmlang.arguments import Action
-from scmlang.compile.modules import Named, ParametricCPD, as_stored, bound, frozen, starting_parameters, stored_nets
+from scmlang.compile.callees import Externs
+from scmlang.compile.modules import Named, ParametricCPD, starting_parameters
+from scmlang.compile.state import Callees, digest
 from scmlang.compile.tensors import common_rows, is_per_row, run_on_tensors
-from scmlang.errors import ScmError, Source
+from scmlang.errors import ScmError, Source, unknown
 from scmlang.families.elementwise import lazy
 from scmlang.files import PathLike
 from scmlang.formats.models import read_model, with_numbers, with_weights, write_model
-from scmlang.formats.weights import fitted_nets, id_of
 from scmlang.infer.counterfactuals import Draws
 from scmlang.infer.questions import Answer
 from scmlang.infer.sampling import device_named
@@ -30,7 +31,7 @@ from scmlang.ir import build
 from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Const
 from scmlang.ir.printer import show_name
-from scmlang.ir.program import Program, Variable
+from scmlang.ir.program import Intervention, Program, Variable
 from scmlang.ir.worlds import Worlds
 from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
 from scmlang.syntax.checker import read_program
@@ -45,17 +46,19 @@ if TYPE_CHECKING:
     from scmlang.learn.report import FitReport
 
 
-def load(path: PathLike, *, set: Mapping[str, Any] | None = None) -> ProbabilisticModel:
-    """Read a `.scm` or `.bif` file. `set` gives other values to params and consts."""
-    return ProbabilisticModel(read_model(path, _overrides(set)))
+def load(path: PathLike, *, set: Mapping[str, Any] | None = None, externs: Externs | None = None) -> ProbabilisticModel:
+    """Read a `.scm` or `.bif` file. `set` gives other values to params and consts, and `externs` the caller's modules."""
+    return ProbabilisticModel(read_model(path, _overrides(set)), externs=externs)
 
 
-def loads(text: str, *, set: Mapping[str, Any] | None = None) -> ProbabilisticModel:
-    """Read a model from its text. `set` gives other values to params and consts."""
+def loads(text: str, *, set: Mapping[str, Any] | None = None, externs: Externs | None = None) -> ProbabilisticModel:
+    """Read a model from its text, as `load` reads a file."""
     if not isinstance(text, str):
         raise ScmError(f"loads takes a model's text, not {type(text).__name__}; for a file, use load")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return ProbabilisticModel(with_weights(read_program(Source("<text>", text), _overrides(set)), None))
+    return ProbabilisticModel(
+        with_weights(read_program(Source("<text>", text), _overrides(set)), None), externs=externs
+    )
 
 
 def _overrides(values: Mapping[str, Any] | None) -> list[Source]:
@@ -68,7 +71,11 @@ class ProbabilisticModel(nn.Module):
     """A structural causal model. Make one with `scmlang.load` or `scmlang.loads`."""
 
     def __init__(
-        self, program: Program, base: ProbabilisticModel | None = None, supplied: Mapping[str, Tensor] | None = None
+        self,
+        program: Program,
+        base: ProbabilisticModel | None = None,
+        supplied: Mapping[str, Tensor] | None = None,
+        externs: Externs | None = None,
     ) -> None:
         super().__init__()
         self.program = program
@@ -77,7 +84,7 @@ class ProbabilisticModel(nn.Module):
         self._variables = realize(program)
         self._supplied: dict[str, Tensor] = {**(base._supplied if base else {}), **(supplied or {})}
         self.params: Named[nn.Parameter] = base.params if base else Named(starting_parameters(program.variables))
-        self.nets: Named[nn.Module] = base.nets if base else Named(stored_nets(program))
+        self.nets: Callees = base.nets if base else Callees(program, externs)
         tensors = self._tensors()
 
         def cpd(name: str) -> ParametricCPD:
@@ -104,10 +111,23 @@ class ProbabilisticModel(nn.Module):
     def _fragments(self) -> Fragments:
         return Fragments(self.program)
 
+    @property
+    def externs(self) -> dict[str, Any]:
+        """The modules and functions that it calls, by name. After `fit` or from a file, the modules are its own copies."""
+        return {name: self.nets[node.key].function for name, node in self.program.externs.items()}
+
+    def _simulation(self, device: torch.device) -> Simulation:
+        """For the networks' current weights."""
+        key = f"{device} ".encode() + digest(self.nets.state_dict().values()) if self.nets else b""
+        if (simulation := self._simulations.get(key)) is None:
+            self._simulations.clear()
+            worlds = Worlds(self.nets.for_engines(self._variables, device))
+            simulation = self._simulations[key] = Simulation(worlds, [worlds.actual])
+        return simulation
+
     @lazy
-    def _simulation(self) -> Simulation:
-        worlds = Worlds(bound(self._variables, self.nets))
-        return Simulation(worlds, [worlds.actual])
+    def _simulations(self) -> dict[bytes, Simulation]:
+        return {}
 
     def _tensors(self) -> dict[str, Tensor]:
         return {**self.params, **self._supplied}
@@ -129,7 +149,7 @@ class ProbabilisticModel(nn.Module):
         if rows is None:
             raise ScmError("sample needs the number of rows")
         seed = seed_or_fresh(seed)
-        frame = self._simulation.frame(rows, seed, self._tensors(), dtype, device_named(device))
+        frame = self._simulation(device_named(device)).frame(rows, seed, self._tensors(), dtype, device_named(device))
         frame.attrs["seed"] = seed
         return frame
 
@@ -139,9 +159,7 @@ class ProbabilisticModel(nn.Module):
         All arguments act together: `do(x=0)`, `do("x += 1")`, `do("ban")`, `do({"Ad Spend": 0})`.
         A tensor or an array sets a value for each row.
         """
-        applied = self.program.applied
-        settings, tensors = arguments.intervention([*actions, values], self._fragments, len(applied))
-        return ProbabilisticModel(replace(self.program, applied=applied + (settings,) * bool(settings)), self, tensors)
+        return self._with(*arguments.intervention([*actions, values], self._fragments, len(self.program.applied)))
 
     def forward(
         self,
@@ -150,17 +168,20 @@ class ProbabilisticModel(nn.Module):
         output: str = "sample",
         n: int | None = None,
         seed: int | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> dict[str, Tensor]:
-        """Every variable's tensor, with gradients. The inputs take the place of their variables' mechanisms.
+        """The tensor of every variable, or of the `outputs`, with gradients. The inputs take the place of their variables' mechanisms.
 
         An intervention outweighs an input for the same variable. With `output="mean"`, each variable
         gives its mean, or its labels' probabilities, given the values drawn for its parents.
         """
         if output not in ("sample", "mean"):
             raise ScmError(f'output must be "sample" or "mean", not {output!r}')
-        program, names = self.program, list(self.variables)
+        program, names = self.program, list(self.variables if outputs is None else outputs)
+        for name in (each for each in names if each not in self.variables):
+            raise unknown("variable", name, self.variables)
         return run_on_tensors(
-            bound(program.variables, self.nets),
+            program.variables,
             names,
             arguments.inputs(inputs, self._variables),
             self._tensors(),
@@ -168,7 +189,62 @@ class ProbabilisticModel(nn.Module):
             seed,
             program.applied,
             output == "mean",
+            self.nets,
         )
+
+    def loss(self, inputs: Any, *, seed: int | None = None) -> Tensor:
+        """What `fit` lowers, for a loop of your own: the rows' mean negative log likelihood, with gradients."""
+        from scmlang.learn.deep.objective import loss_of
+
+        return loss_of(
+            self._variables, arguments.inputs(inputs, self._variables), self.params, self.nets, seed_or_fresh(seed)
+        )
+
+    def do_concepts(
+        self,
+        values: Mapping[str, Any],
+        inputs: Any,
+        *,
+        share: float = 1.0,
+        policy: str = "uniform",
+        seed: int | None = None,
+    ) -> ProbabilisticModel:
+        """The model in which a share of each of these rows' concepts get their `values`.
+
+        A value is a constant, a tensor of the ground truth, or a draw such as `"Bernoulli(0.5)"`. The `policy` takes
+        the same concepts in every row (`uniform`), some at `random`, or those of most `uncertainty`.
+        """
+        applied = self.program.applied
+        settings, tensors = concepts.settings_for(values, self._fragments, len(applied))
+        if not settings:
+            raise ScmError("do_concepts needs a value for at least one concept")
+        with torch.no_grad():
+            means = self(inputs, output="mean", seed=answer_seed(seed), outputs=list(values))
+        masks = concepts.chosen([self._variables[name] for name in values], means, share, policy, answer_seed(seed))
+        settings, more = concepts.only_where(settings, masks, self._variables, len(applied))
+        return self._with(settings, tensors | more)
+
+    def concept_effect(
+        self,
+        of: str | Sequence[str],
+        on: str | Sequence[str],
+        inputs: Any = None,
+        *,
+        n: int = 20_000,
+        seed: int | None = None,
+    ) -> pd.DataFrame:
+        """Each output's mean with a concept set to 1, less that with it set to 0 (CaCE): a row for each concept.
+
+        The inputs' rows are repeated until there are `n` draws. `attrs["stderr"]` has the simulation errors.
+        """
+        of, on = ([each] if isinstance(each, str) else list(each) for each in (of, on))
+        return concepts.effects(
+            self, of, on, arguments.inputs(inputs, self._variables), row_count(n, 2), answer_seed(seed)
+        )
+
+    def _with(self, settings: Intervention, tensors: Mapping[str, Tensor]) -> ProbabilisticModel:
+        applied = self.program.applied + (settings,) * bool(settings)
+        return ProbabilisticModel(replace(self.program, applied=applied), self, tensors)
 
     def query(
         self,
@@ -198,8 +274,8 @@ class ProbabilisticModel(nn.Module):
         if fit is not None:
             from scmlang.learn.front import Request
 
-            request = Request(fit, weights, interventions, seed=answer_seed(seed), tolerance=tolerance)
-            return asking.fitted_answer(self._as_it_stands(), query, request, data, given, effort)
+            request = Request(fit, weights, interventions, None, answer_seed(seed), tolerance, externs=self.externs)
+            return asking.fitted_answer(self._to_be_fitted(), query, request, data, given, effort)
         if weights is not None or interventions is not None:
             raise ScmError("`weights` and `interventions` name columns of the rows in `fit`, but there are none")
         table, units = asking.read(data, self._variables, given, self._supplied)
@@ -265,17 +341,37 @@ class ProbabilisticModel(nn.Module):
         interventions: str | None = None,
         seed: int | None = None,
         tolerance: float = TOLERANCE,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        rate: float | None = None,
+        validation: float = 0.15,
+        device: str | torch.device | None = None,
+        oracle: Mapping[str, str] | None = None,
+        oracle_weight: float = 0.5,
     ) -> ProbabilisticModel:
         """A new model, with its blanks, params and bare variables learnt from data. Its `report` says how it went.
 
-        `weights` and `interventions` name columns: each row's count, and what was done to it.
+        `weights` and `interventions` name columns: each row's count, and what was done to it. The options from `epochs`
+        on are for networks. `oracle` gives the columns of known potential outcomes: `{"y{t = 1}": "mu1"}`.
         """
         from scmlang.learn import front
+        from scmlang.learn.training import Training
 
-        request = front.Request(data, weights, interventions, seed=answer_seed(seed), tolerance=tolerance)
-        program, report = front.fit(self._as_it_stands(), request)
+        training = Training(epochs, batch_size, rate, validation, device, oracle_weight)
+        request = front.Request(
+            data,
+            weights,
+            interventions,
+            None,
+            answer_seed(seed),
+            tolerance,
+            training,
+            externs=self.externs,
+            oracle=oracle,
+        )
+        program, report = front.fit(self._to_be_fitted(), request)
         front.warn(report.findings)
-        fitted = ProbabilisticModel(program)
+        fitted = ProbabilisticModel(program, externs=self.externs)
         fitted.report = report
         return fitted
 
@@ -291,7 +387,7 @@ class ProbabilisticModel(nn.Module):
         """How well each mechanism predicts these rows, whether the graph's independences hold, and overlap."""
         from scmlang.learn import front
 
-        request = front.Request(data, weights, interventions, seed=answer_seed(seed))
+        request = front.Request(data, weights, interventions, seed=answer_seed(seed), externs=self.externs)
         return front.evaluate(self._as_it_stands(), request, [treatment] if isinstance(treatment, str) else treatment)
 
     def _evidence(
@@ -310,11 +406,10 @@ class ProbabilisticModel(nn.Module):
     def _compiled(self) -> asking.Compiled:
         """For the parameters' current values."""
         shared = {key: tensor for key, tensor in self._tensors().items() if not is_per_row(key)}
-        tensors = [*shared.values(), *self.nets.state_dict().values()]
-        key = b"".join(tensor.detach().double().cpu().numpy().tobytes() for tensor in tensors)
+        key = digest([*shared.values(), *self.nets.state_dict().values()])
         if (compiled := self._latest.get(key)) is None:
             self._latest.clear()
-            variables = with_values(bound(self._variables, frozen(self.nets)), shared)
+            variables = with_values(self.nets.for_engines(self._variables), shared)
             compiled = self._latest[key] = asking.Compiled(self._fragments, variables, self.program.remarks)
         return compiled
 
@@ -325,9 +420,12 @@ class ProbabilisticModel(nn.Module):
         write_model(self._as_it_stands(), path)
 
     def _as_it_stands(self) -> Program:
-        nets = {node.key: (node, as_stored(node, self.nets[node.key])) for node in fitted_nets(self.program)}
-        moved = {key: net for key, (node, net) in nets.items() if id_of(net) != node.stored}
-        return with_numbers(self.program, self._moved_values(), moved)
+        values, nets = self.nets.changes(self.program)
+        return with_numbers(self.program, {**self._moved_values(), **values}, nets)
+
+    def _to_be_fitted(self) -> Program:
+        """Its params and externs start from where they are, and all else afresh."""
+        return replace(with_numbers(self.program, self._moved_values(), {}), stored={})
 
     def _moved_values(self) -> dict[str, Const]:
         start = starting_parameters(self.program.variables)

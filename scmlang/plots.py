@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from scmlang.infer.questions import Answer
     from scmlang.learn.judging.evaluation import Evaluation
+    from scmlang.learn.training import Epoch
 
 MOST_PANELS = 12
 _COLOURS = ("#1f6fb2", "#e08600")
@@ -155,4 +156,19 @@ def plot_evaluation(evaluation: Evaluation, path: str) -> None:
             panel.stairs(counts / max(own.sum(), 1), edges, fill=True, alpha=0.55, label=label)
         panel.set(xlabel="chance of its last value", ylabel="share of units")
         panel.legend(frameon=False)
+    _save(figure, path)
+
+
+def plot_histories(histories: Mapping[str, Sequence[Epoch]], path: str) -> None:
+    if not histories:
+        raise ScmError("there is no training curve to plot, as no network was trained")
+    figure, panels = _panels(min(len(histories), MOST_PANELS), 5)
+    for panel, (name, history) in zip(panels, histories.items(), strict=False):
+        epochs, *curves = np.array(history).T
+        for curve, label, colour in zip(curves, ("training", "validation"), _COLOURS, strict=True):
+            panel.plot(epochs, curve, color=colour, label=label)
+        if not np.isnan(curves[1]).all():
+            panel.axvline(epochs[np.nanargmin(curves[1])], color="0.6", linestyle=":")
+        panel.set(title=_text(name), xlabel="epoch", ylabel="loss a row")
+    panels[0].legend(frameon=False)
     _save(figure, path)

@@ -186,7 +186,8 @@ def test_arrays_have_a_coefficient_for_each_component():
 
 
 def test_tables_are_counted(rows):
-    text = "g: label ~ Categorical(?)\nt\nb ~ match (g, t) {\n a, 1: Bernoulli(?)\n a, 0: Bernoulli(0.5)\n _: Bernoulli(?)\n}"
+    rules = "a, 1: Bernoulli(?)\n a, 0: Bernoulli(0.5)\n _: Bernoulli(?)"
+    text = f"g: label ~ Categorical(?)\nt\nb ~ match (g, t) {{ {rules} }}"
     fitted = fit(text, rows)
     own = rows.b[(rows.g == "a") & (rows.t == 1)]
     np.testing.assert_allclose(table(fitted, "b").estimate, [own.mean(), rows.b[rows.g != "a"].mean()], rtol=1e-7)

@@ -22,6 +22,19 @@ def fit(
     set_: options.Set = None,
     seed: options.Seed = None,
     tolerance: options.Tolerance = TOLERANCE,
+    epochs: Annotated[
+        int | None, typer.Option(metavar="N", help="The most passes over the rows, for networks.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(metavar="N", help="Rows a step, for networks.")] = None,
+    rate: Annotated[float | None, typer.Option(metavar="R", help="The peak learning rate.  [default: 0.01]")] = None,
+    validation: Annotated[float, typer.Option(metavar="SHARE", help="The rows that decide when to stop.")] = 0.15,
+    oracle: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN=OUTCOME", help="Train on a known potential outcome too: 'mu1=y{t = 1}'."),
+    ] = None,
+    oracle_weight: Annotated[float, typer.Option(metavar="W", help="The weight of --oracle.")] = 0.5,
+    device: options.Device = None,
+    plot: Annotated[str | None, typer.Option("--plot", metavar="PICTURE", help="Draw the training curves.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Let the fitted model replace MODEL.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -40,10 +53,17 @@ def fit(
         require_model_name(output)
     program = options.read(model, set_)
 
+    from scmlang import plots
     from scmlang.learn import front
+    from scmlang.learn.training import Training
 
+    plots.require_picture_name(plot)
+    training = Training(epochs, batch_size, rate, validation, device, oracle_weight)
+    outcomes = {text: column.strip() for column, _, text in (each.partition("=") for each in oracle or ())}
     with display.stages() as progress:
-        request = front.Request(data, weights, interventions, columns, answer_seed(seed), tolerance, progress=progress)
+        request = front.Request(
+            data, weights, interventions, columns, answer_seed(seed), tolerance, training, progress, oracle=outcomes
+        )
         fitted, report = front.fit(program, request)
     if output == "-":
         sys.stdout.write(model_text(fitted, on_screen=True))
@@ -54,6 +74,10 @@ def fit(
         display.print_json(reports.fit_as_json(report), file)
     else:
         reports.print_fit(report, data, file)
+    if plot and report.histories:
+        report.plot(plot)
+    elif plot:
+        print(f"{plot} was not written, as no network was trained", file=sys.stderr)
     if output != "-":
         sys.stdout.flush()
         print(f"wrote {output}" if output else "To keep the fitted model, add -o FITTED.scm", file=sys.stderr)

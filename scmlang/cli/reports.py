@@ -109,6 +109,7 @@ def fit_as_json(report: FitReport) -> dict[str, Any]:
         "mechanisms": report.mechanisms,
         "coefficients": report.estimates,
         "findings": report.findings,
+        "histories": dict(report.histories),
     }
 
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from scmlang.asking import draw_column
 from scmlang.cli import display, tables
-from scmlang.compile.modules import bound, frozen, starting_parameters, stored_nets
+from scmlang.compile.callees import bound, frozen, stored_nets
+from scmlang.compile.modules import starting_parameters
 from scmlang.errors import ScmError, counted
 from scmlang.infer.abduction import ANCESTRAL
 from scmlang.infer.columns import column_names

@@ -106,7 +106,7 @@ class Arithmetic(Block):
     _Supplied = _Learned
 
     def _Apply(self, node: Apply) -> Tensor:
-        return node.function(*map(self.number, node.args))
+        return self.shielded(node.function(*map(self.number, node.args)), node.type.shape)
 
     def _Undefined(self, node: Undefined) -> Tensor:
         always = torch.ones((), dtype=torch.bool, device=self.device)

@@ -15,6 +15,7 @@ from scmlang.families import FAMILIES
 from scmlang.families.composite import Mixture, Truncated
 from scmlang.families.family import Family
 from scmlang.families.finite import Categorical, RankTable
+from scmlang.families.flow import Flow
 from scmlang.families.rank import Rank
 from scmlang.ir import signatures
 from scmlang.ir.nodes import Const, Dist, Draw, Expr, Lookup, Measure, Noise, Table
@@ -106,6 +107,8 @@ class Evaluator(Arithmetic):
         if dist.family == "Mixture":
             parts = [self.family(part, shape) for part in dist.args[1:] if isinstance(part, Dist)]
             return Mixture(self._argument(dist, "weights", dist.args[0], shape), parts)
+        if dist.family == "Flow":
+            return Flow(**{dist.names[0]: self.number(dist.args[0])})
         arguments: dict[str, Any] = {
             name: self.family(arg, shape) if isinstance(arg, Dist) else self._argument(dist, name, arg, shape)
             for name, arg in zip(dist.names, dist.args, strict=True)

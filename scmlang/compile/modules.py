@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -13,15 +12,13 @@ from torch import Tensor, nn
 
 from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.tensors import run_on_tensors
-from scmlang.errors import ModelError, ScmError, listing
-from scmlang.formats.weights import fitted_nets, layout_of
-from scmlang.ir import build
+from scmlang.errors import ScmError, listing
 from scmlang.ir.fold import fold
-from scmlang.ir.nodes import Apply, Const, Expr, Learned, Net, Supplied
+from scmlang.ir.nodes import Expr, Learned, Supplied
 from scmlang.ir.printer import show_variable
-from scmlang.ir.program import Program, StoredNet, Variable, Variables, ancestry, depth_first, parents
+from scmlang.ir.program import Variables, ancestry, depth_first, parents
 from scmlang.ir.tabulate import tabulate
-from scmlang.nets import NETWORKS
+from scmlang.nets import Callee
 
 Member = TypeVar("Member", bound=nn.Module | nn.Parameter)
 
@@ -71,52 +68,11 @@ def starting_parameters(variables: Variables) -> dict[str, nn.Parameter]:
     return found
 
 
-def stored_nets(program: Program) -> dict[str, nn.Module]:
-    """A module for each fitted network, by key."""
-    nets: dict[str, nn.Module] = {}
-    for node in fitted_nets(program):
-        nets[node.key] = net = NETWORKS[node.kind](node)
-        try:
-            net.restore(program.stored[node.stored or ""].arrays)
-        except (KeyError, RuntimeError):
-            raise ModelError.at(node.span, "the stored weights do not fit this network") from None
-    return nets
-
-
-def frozen(nets: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """Copies as the engines need them: on the CPU, in float64, and with no gradients of their own."""
-    return {key: copy.deepcopy(net).to("cpu", torch.float64).requires_grad_(False).eval() for key, net in nets.items()}
-
-
-def as_stored(node: Net, net: nn.Module) -> StoredNet:
-    arrays = {name: tensor.detach().cpu().double().contiguous().numpy() for name, tensor in net.state_dict().items()}
-    return StoredNet(layout_of(node), arrays)
-
-
-def bound(variables: Variables, nets: Mapping[str, nn.Module], blanks: Mapping[str, Const] | None = None) -> Variables:
-    """The variables, ready to run. One that is not wholly fitted has no mechanism."""
-    values = blanks or {}
-
-    def rule(node: Expr) -> Expr:
-        if isinstance(node, Net):
-            return Apply(node.type, node.args, nets[node.key], span=node.span)
-        return values[node.key] if isinstance(node, Learned) else node
-
-    def runnable(variable: Variable) -> Variable:
-        if variable.body and all(node.key in nets or node.key in values for node in variable.learned):
-            return replace(variable, body=build.rewrite(variable.body, rule))
-        listed = tuple(name for name in variable.inputs if not variables[name].constant)
-        return replace(variable, body=None, listed_parents=listed, unfitted=True)
-
-    changed = {name: runnable(variable) for name, variable in variables.items() if variable.learned}
-    return {**variables, **changed} if changed else variables
-
-
 class ParametricCPD(nn.Module):
     """One variable's mechanism: a function of its parents and its noise."""
 
     def __init__(
-        self, variables: Variables, name: str, tensors: Mapping[str, Tensor], nets: Mapping[str, nn.Module]
+        self, variables: Variables, name: str, tensors: Mapping[str, Tensor], nets: Mapping[str, Callee]
     ) -> None:
         super().__init__()
         self.variable = variables[name]
@@ -151,9 +107,11 @@ class ParametricCPD(nn.Module):
         read = [each for each in self._variables.values() if each.visible and each.name != name]
         if missing := [each.name for each in read if each.name not in parents]:
             raise ScmError(f"`{name}` needs the values of {listing(missing)}")
-        variables = bound(self._variables | {each.name: replace(each, body=None) for each in read}, self.nets or {})
+        variables = self._variables | {each.name: replace(each, body=None) for each in read}
         inputs = {each.name: parents[each.name] for each in read}
-        return run_on_tensors(variables, [name], inputs, {**self._supplied, **(self.params or {})}, n, seed)[name]
+        return run_on_tensors(
+            variables, [name], inputs, {**self._supplied, **(self.params or {})}, n, seed, nets=self.nets
+        )[name]
 
     def extra_repr(self) -> str:
         first, *rest = show_variable(self.variable).splitlines()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,10 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scmlang.compile.callees import bound
 from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.noise import NoiseStreams
 from scmlang.compile.operations import as_number
 from scmlang.compile.plan import Plan, require_mechanism
+from scmlang.compile.straight_through import StraightThrough
 from scmlang.errors import ScmError, listing, unknown
 from scmlang.ir.expected import expected
 from scmlang.ir.intervene import intervene
@@ -23,6 +26,7 @@ from scmlang.ir.printer import show_type
 from scmlang.ir.program import Intervention, Variable, Variables
 from scmlang.ir.types import INT, REAL
 from scmlang.ir.worlds import Worlds
+from scmlang.nets import Callee
 from scmlang.seeds import row_count, seed_or_fresh
 
 
@@ -78,6 +82,7 @@ def run_on_tensors(
     seed: int | None,
     applied: Sequence[Intervention] = (),
     means: bool = False,
+    nets: Mapping[str, Callee] | None = None,
 ) -> dict[str, Tensor]:
     """The inputs take the place of their variables' mechanisms, before the interventions are applied."""
     changed, available = dict(variables), dict(tensors)
@@ -90,20 +95,23 @@ def run_on_tensors(
             variables[name], body=supplied(variables[name], key, available[key]), listed_parents=None
         )
     count = common_rows(available, None if rows is None else row_count(rows))
-    worlds = Worlds(functools.reduce(intervene, applied, changed))
+    worlds = Worlds(bound(functools.reduce(intervene, applied, changed), nets or {}))
     sources = {name: worlds.ref(name, worlds.actual).name for name in outputs}
     for name in outputs if means else ():
-        own = worlds.joint[name]
-        require_mechanism(own)
-        body = expected(replace(own, body=own.body if own.noises else own.ref))
+        whole = worlds.joint[name]
+        require_mechanism(whole)
+        body = expected(replace(whole, body=whole.body if whole.noises else whole.ref))
         sources[name] = f"{name}\x00mean"
-        type_ = REAL.shaped(body.type.shape or own.type.shape)
-        worlds.joint[sources[name]] = replace(own, name=sources[name], type=type_, body=body, origin=name)
+        type_ = REAL.shaped(body.type.shape or whole.type.shape)
+        worlds.joint[sources[name]] = replace(whole, name=sources[name], type=type_, body=body, origin=name)
     plan = Plan(worlds.joint, [*outputs, *sources.values()])
-    device = next((each.device for each in reversed(available.values())), torch.device("cpu"))
+    own = (each for net in (nets or {}).values() for each in net.parameters())
+    device = next((each.device for each in itertools.chain(own, reversed(available.values()))), torch.device("cpu"))
     batch = (1 if count is None else count,)
     streams = NoiseStreams(seed_or_fresh(seed), 0, batch, device)
-    block = Evaluator(batch, device, streams, plan.tensors_on(device, available))
+    block = (StraightThrough if torch.is_grad_enabled() else Evaluator)(
+        batch, device, streams, plan.tensors_on(device, available)
+    )
     values = dict(plan.run(block))
     block.raise_fault()
     coded = {name for name in outputs if variables[name].type.labels and not means}

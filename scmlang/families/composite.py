@@ -192,6 +192,12 @@ class Truncated(Family):
     def log_mass(self, x: Tensor) -> Tensor:
         return self._scaled(self.whole.log_mass, x)
 
+    def expectation(self) -> Tensor:
+        """By the trapezoid rule, which is exact to rounding for the families that `signatures.has_mean` allows."""
+        scores = torch.linspace(-9, 9, 61, dtype=torch.float64, device=self.log_kept.device)
+        values = self.quantile(Rank(scores.reshape(-1, *(1,) * len(joint_shape(self)))))
+        return torch.tensordot(torch.softmax(-0.5 * scores.square(), 0), values, 1)
+
 
 class Window(Truncated):
     """A standard normal score that lies above `start` and up to `end`. An empty window gives any score."""

@@ -21,6 +21,12 @@ _AFTER = re.compile(r"[ \t]*(?:([)\],}#\n]|else\b|$)|([-+])|(\^|\*\*))?")
 
 def write_values(editor: Editor, values: Mapping[str, Const], ids: Mapping[str, str]) -> None:
     """`values` are those of params and blanks, and `ids` those of networks, by key."""
+    for node in (each for each in editor.program.externs.values() if each.key in ids and each.span):
+        assert node.span
+        editor.replace(
+            node.span,
+            re.sub(r"""\s*\bweights\s*(["'])[^"']*\1$""", "", node.span.text) + f" weights {quote(ids[node.key])}",
+        )
     for variable in editor.program.variables.values():
         if variable.role == "param" and variable.name in values:
             editor.set_mechanism(variable.name, f"= {show(values[variable.name])}")
@@ -53,13 +59,13 @@ def _write(editor: Editor, owner: Variable, node: Expr, values: Mapping[str, Con
     if any(isinstance(each, Learned) and each.key not in values for each in walk(node) if not isinstance(node, Net)):
         return
     if isinstance(node, Net):
-        if node.key in ids:
+        if node.key in ids and node.kind != "extern":
             _write_id(editor, owner, span, ids[node.key])
         return
 
     def filled(each: Expr) -> Expr:
         if isinstance(each, Net):
-            return replace(each, stored=ids.get(each.key))
+            return replace(each, stored=ids.get(each.key, each.stored))
         if isinstance(each, Learned):
             return values[each.key]
         return simplify(each) if isinstance(each, Product | Sum) else each
@@ -74,8 +80,9 @@ def _write_id(editor: Editor, owner: Variable, span: Span, id_: str) -> None:
     if old := next((each for each in call.all("keyword") if each.word == "id"), None):
         editor.replace(old.children[-1], quote(id_))
     else:
-        end = call.children[-1].end_pos
-        editor.replace(span._replace(start=end, end=end), f", id={quote(id_)}")
+        has_arguments = len(call.children) > 1
+        end = call.children[-1].end_pos if has_arguments else span.end - 1
+        editor.replace(span._replace(start=end, end=end), ", " * has_arguments + f"id={quote(id_)}")
 
 
 def _in_place(span: Span, node: Expr) -> tuple[Span, str]:

@@ -24,8 +24,11 @@ _FORMAT = "scmlang 1"
 
 
 def layout_of(node: Net) -> str:
+    if node.kind == "extern":
+        return json.dumps({"kind": node.kind, "output": node.type.shape})
     inputs = [show_type(arg.type) if arg.type.labels else list(arg.type.shape) for arg in node.args]
-    return json.dumps({"kind": node.kind, "inputs": inputs, "hidden": node.hidden, "output": node.type.shape})
+    kind = "positive " * (node.type.kind == "positive") + node.kind
+    return json.dumps({"kind": kind, "inputs": inputs, "hidden": node.hidden, "output": node.type.shape})
 
 
 def id_of(net: StoredNet) -> str:

@@ -30,7 +30,7 @@ from scmlang.ir.nodes import Expr, Noise, Ref, Supplied
 from scmlang.ir.program import Variable
 from scmlang.ir.types import REAL
 
-ANCESTRAL, POSTERIOR = "ancestral sampling", "posterior sampling"
+ANCESTRAL, POSTERIOR, AMORTISED = "ancestral sampling", "posterior sampling", "amortised abduction"
 Store = Callable[[Rows, int, Tensor], None]
 """Takes some rows, a target's position, and its draws for each of those rows."""
 
@@ -89,6 +89,7 @@ class Abduction:
         self.fresh = [noise for noise in self.plan.noises if noise not in self.weights.axis_of]
         self.is_exact = self.clouds.enumerated and not (self.fresh or any(exact))
         self.method = INVERSION if self.is_exact else POSTERIOR if facts or any(exact) else ANCESTRAL
+        self.method = AMORTISED if solver.is_amortised else self.method
         # A rare outcome can carry much of a mean, so for one unit the answer's own noise is stretched too.
         self.widened: Clouds | None = None
         if self.fresh and effort.units == 1 and len(self.plan.noises) <= _FEW_NOISES and not any(exact):

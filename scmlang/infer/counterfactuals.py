@@ -124,6 +124,6 @@ class Draws:
 
 
 def _noise_name(noise: Noise, position: int, count: int) -> str:
-    if count == 1:
+    if count == 1 or not noise.slot:
         return noise.owner
     return noise.owner + (noise.slot if noise.slot.startswith("/") else f"#{position + 1}")

@@ -21,10 +21,11 @@ from scmlang.infer.tally import INVERSION, Effort, Tally, Target
 from scmlang.infer.twins import couplings, tie_twins
 from scmlang.infer.units import Units
 from scmlang.ir.linear import linear_terms
-from scmlang.ir.nodes import Expr
+from scmlang.ir.nodes import Apply, Call, Dist, Expr, Product, walk
 
 EXACT_ENGINES = (INVERSION, discrete.NAME, gaussian.NAME)
 _FEW_HITS = 100
+_HEAVY = frozenset(("Cauchy", "StudentT", "LogNormal", "Weibull", "exp", "expm1", "^", "log_knots"))
 
 
 class Estimate(NamedTuple):
@@ -117,7 +118,7 @@ class Expectations:
         for at, target in enumerate(self.targets):
             mean, variance = estimate_of(tally, at, False), estimate_of(tally, at, True)
             if network and network.free(target.value):
-                if tally.largest is not None and not _is_bounded(target.value):
+                if tally.largest is not None and _may_be_heavy(target.value, network):
                     index = pooling.tail_index(tally.largest[at], 1 / resolution)
                     mean, variance = mean._replace(tail_index=index), variance._replace(tail_index=index / 2)
                 if target.value.type.discrete and not mean.stderr[0]:
@@ -152,5 +153,17 @@ class Expectations:
         return couplings(*self._tied, [self.targets[at] for at in positions])
 
 
-def _is_bounded(node: Expr) -> bool:
-    return all(term is None or term.type.levels for term in linear_terms(node))
+def _may_be_heavy(node: Expr, network: Network) -> bool:
+    """Not if it is bounded, or only adds up and clips noises whose tails are light."""
+    if all(term is None or term.type.levels for term in linear_terms(node)):
+        return False
+    bodies = [node, *(each.body for each in network.ancestors(node) if each.body)]
+    for each in (each for body in bodies for each in walk(body)):
+        if isinstance(each, Dist) and (
+            each.family in _HEAVY or not _HEAVY.isdisjoint(each.names) or "rate" in each.names
+        ):
+            return True
+        stretches = isinstance(each, Product) or (isinstance(each, Call) and each.function in _HEAVY)
+        if (stretches or (isinstance(each, Apply) and not hasattr(each.function, "head"))) and network.free(each):
+            return True
+    return False

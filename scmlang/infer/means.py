@@ -6,9 +6,8 @@ from scmlang.infer.network import Network
 from scmlang.ir import algebra, build
 from scmlang.ir.fold import scalar_value
 from scmlang.ir.nodes import Dist, Draw, Expr, Noise, Product, Ref, Select, Sum
-from scmlang.ir.signatures import LOCATION_FAMILIES
+from scmlang.ir.signatures import LOCATION_FAMILIES, has_mean
 
-_NO_FORMULA = ("Cauchy", "RelaxedBernoulli", "Truncated")
 _DEPTH = 200
 
 
@@ -75,4 +74,5 @@ class Means:
 def _has_formula(dist: Dist) -> bool:
     if dist.family == "StudentT":
         return (scalar_value(dist.named["df"]) or 0) > 1
-    return dist.family not in _NO_FORMULA and all(_has_formula(arg) for arg in dist.args if isinstance(arg, Dist))
+    is_known = dist.family != "RelaxedBernoulli" and has_mean(dist.family, getattr(dist.args[0], "family", None))
+    return is_known and all(_has_formula(arg) for arg in dist.args if isinstance(arg, Dist))

@@ -96,3 +96,13 @@ def in_order(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Re
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def on_all_cores() -> Iterator[None]:
+    """Between pools, for one job that is large enough to be worth splitting."""
+    torch.set_num_threads(cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from scmlang.compile.modules import bound, frozen, starting_parameters, stored_nets
+from scmlang.compile.callees import Externs, bound, frozen, stored_nets
+from scmlang.compile.modules import starting_parameters
 from scmlang.compile.tensors import is_per_row
 from scmlang.errors import ScmError
 from scmlang.infer.abduction import NeedsWholeRows
@@ -46,9 +47,11 @@ def with_values(variables: Variables, values: Mapping[str, Tensor]) -> Variables
     return {**variables, **changed} if changed else variables
 
 
-def ready_to_run(program: Program) -> Variables:
+def ready_to_run(program: Program, externs: Externs | None = None) -> Variables:
     """Its variables as they were stored, with its interventions in force."""
-    return with_values(bound(realize(program), frozen(stored_nets(program))), starting_parameters(program.variables))
+    return with_values(
+        bound(realize(program), frozen(stored_nets(program, externs))), starting_parameters(program.variables)
+    )
 
 
 def with_values_in(action: Intervention, values: Mapping[str, Tensor]) -> Intervention:

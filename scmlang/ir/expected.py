@@ -6,6 +6,7 @@ from scmlang.errors import ModelError
 from scmlang.ir import algebra, build
 from scmlang.ir.nodes import Const, Dist, Draw, Expr, Measure, Product, Select, Sum, noises, walk
 from scmlang.ir.program import Variable
+from scmlang.ir.signatures import has_mean
 from scmlang.ir.types import REAL
 
 
@@ -39,4 +40,6 @@ def _are_independent(node: Product) -> bool:
 
 
 def _has_formula(dist: Dist) -> bool:
-    return not any(isinstance(each, Dist) and each.family in ("Cauchy", "Truncated") for each in walk(dist))
+    return all(
+        has_mean(each.family, getattr(each.args[0], "family", None)) for each in walk(dist) if isinstance(each, Dist)
+    )

@@ -50,13 +50,18 @@ class Learned(Expr):
 
 @dataclass(frozen=True, slots=True)
 class Net(Expr):
-    """A trainable network of its arguments."""
+    """A trainable network of its arguments. An extern's key is its name and `()`."""
 
     kind: str
     key: str
     hidden: tuple[int, ...]
     stored: str | None
     """The id of its weights, once it is fitted."""
+
+    @property
+    def inputs(self) -> tuple[Expr, ...]:
+        """Its arguments, less a Flow's or a VAE's own noise: the rank, and then a VAE's latent scores."""
+        return self.args[: len(self.args) - {"Flow": 1, "VAE": 2}.get(self.kind, 0)]
 
 
 @dataclass(frozen=True, slots=True)

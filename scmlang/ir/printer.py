@@ -94,10 +94,13 @@ def _printed(node: Expr) -> Printed:
             return _printed(node.args[0])
         case Learned():
             return "?", _ATOM
+        case Net(kind="extern"):
+            return f"{show_name(node.key.removesuffix('()'))}({_commas(node.args)})", _ATOM
         case Net():
-            options = [f"hidden={list(node.hidden)}"] * bool(node.hidden)
+            options = [f"latent={node.args[-1].type.size}"] * (node.kind == "VAE") if node.args else []
+            options += [f"hidden={list(node.hidden)}"] * bool(node.hidden)
             options += [f"id={quote(node.stored)}"] if node.stored else []
-            return f"{node.kind}({', '.join([*map(show, node.args), *options])})", _ATOM
+            return f"{node.kind}({', '.join([*map(show, node.inputs), *options])})", _ATOM
         case Supplied():
             return "<a value for each row>", _ATOM
         case Undefined():

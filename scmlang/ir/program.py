@@ -158,6 +158,8 @@ class Program:
     weights_file: tuple[str, Span] | None = field(default=None, compare=False, repr=False)
     stored: Mapping[str, StoredNet] = field(default_factory=dict, compare=False, repr=False)
     """The fitted networks, by id."""
+    externs: Mapping[str, Net] = field(default_factory=dict)
+    """Each as a call with no arguments, whose span is its declaration."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return self

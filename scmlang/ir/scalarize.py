@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 from scmlang import limits
 from scmlang.errors import Unanswerable
@@ -28,11 +29,18 @@ from scmlang.ir.nodes import (
     Table,
     walk,
 )
-from scmlang.ir.program import Variable, Variables, depth_first
+from scmlang.ir.program import Variable, Variables, depth_first, unused_name
 from scmlang.ir.signatures import is_vector_argument
 from scmlang.ir.types import columns, counting
 
 _SHORT = 16
+
+
+@runtime_checkable
+class InTurn(Protocol):
+    """A function of an array of ranks and some inputs, each of whose components reads the earlier ones."""
+
+    def in_turn(self, ranks: list[Expr], inputs: list[Expr], named: Callable[[Expr], Expr]) -> list[Expr]: ...
 
 
 class Scalars:
@@ -41,7 +49,9 @@ class Scalars:
         self.arrays, self.every = variables, every
         self.variables: dict[str, Variable] = {}
         self._parts: dict[str, list[Expr]] = {}
-        self._terms = 0
+        self._terms, self._owner = 0, "the query"
+        self._calls: dict[int, tuple[Expr, Expr]] = {}
+        self._steps: dict[Expr, Variable] = {}
 
     def add(self, names: Iterable[str]) -> None:
         for name in depth_first(names, lambda at: () if at in self._parts else self.arrays[at].reads):
@@ -49,7 +59,7 @@ class Scalars:
                 self._parts[name] = [each.ref for each in self._split(self.arrays[name])]
 
     def _split(self, variable: Variable) -> list[Variable]:
-        parts = [variable]
+        parts, self._owner = [variable], variable.title
         if self.every or variable.has_arrays or any(self.arrays[name].type.shape for name in variable.reads):
             type_, size = variable.type.shaped(()), variable.type.size
             bodies = self._spread(variable.body, size) if variable.body else [None] * size
@@ -93,8 +103,12 @@ class Scalars:
                 return self._whole_array_call(node)
             case Dist():
                 return self._dists(node)
+            case Apply(function=InTurn() as function):
+                rank, *inputs = node.args
+                return function.in_turn(self._components(rank), [self._whole(arg) for arg in inputs], self._hoisted)
             case Net() | Apply():
-                return _indexed(replace(node, args=tuple(self._whole(arg) for arg in node.args)))
+                whole = self._called(node)
+                return _indexed(self._hoisted(whole) if isinstance(node, Apply) and node.type.shape else whole)
             case _ if not node.args:
                 return _indexed(node)
         same_rule = isinstance(node, Sum | Product | Call | Select | Draw)
@@ -102,15 +116,32 @@ class Scalars:
         rows = zip(*(self._spread(arg, size) for arg in node.args), strict=True)
         return [simplify(build.with_args(blank, args)) for args in rows]
 
+    def _called(self, node: Expr) -> Expr:
+        if id(node) not in self._calls:
+            self._calls[id(node)] = node, replace(node, args=tuple(self._whole(arg) for arg in node.args))
+        return self._calls[id(node)][1]
+
+    def _hoisted(self, node: Expr) -> Expr:
+        """A step of its own, so that many components can read it."""
+        if node not in self._steps:
+            name, owner = unused_name("", self.variables), self._owner
+            step = Variable(name, "latent", node.type, node, origin=owner, scratch=True, span=node.span)
+            self.variables[name] = self._steps[node] = step
+        return self._steps[node].ref
+
     def _whole(self, node: Expr) -> Expr:
         """The array, put together from its components."""
         parts = self._components(node)
+        if isinstance(node, Apply) and node.type.shape and not self.every:
+            parts = list(map(self._hoisted, parts))
         for width in reversed(node.type.shape):
             parts = [build.vector(row) for row in _rows(parts, width)]
         return parts[0]
 
     def _dists(self, node: Dist) -> list[Expr]:
         size = node.type.size
+        if node.family == "Flow":
+            return [replace(node, args=(self._called(node.args[0]),))]
         arguments = []
         for name, arg in zip(node.names, node.args, strict=True):
             if not is_vector_argument(node.family, name):

@@ -101,13 +101,15 @@ SIGNATURES: dict[str, Signature] = {
     "Truncated": _family(
         REAL, _given(distribution=FINITE), _given(-math.inf, low=EXTENDED), _given(math.inf, high=EXTENDED)
     ),
+    # What a fitted flow's network makes of its parents. It is called in another way.
+    "Flow": _family(REAL, _given(knots=FINITE, log_knots=FINITE)),
     # A noiseless component of a mixture. It has no name in the language.
     "Point": _family(REAL, _given(value=FINITE)),
     # A noise's score once evidence has narrowed it. It too has no name in the language.
     "Window": _family(REAL, _given(start=EXTENDED), _given(end=EXTENDED)),
 }
 
-FAMILY_NAMES = tuple(name for name in SIGNATURES if name not in ("Point", "Window"))
+FAMILY_NAMES = tuple(name for name in SIGNATURES if name not in ("Flow", "Point", "Window"))
 SCORED_FAMILIES = frozenset(
     "Normal LogNormal StudentT SinhArcsinh Gamma Beta Chi2 Poisson Binomial NegativeBinomial".split()  # noqa: SIM905
 )
@@ -117,8 +119,8 @@ LOCATION_FAMILIES = frozenset(("Normal", "Laplace", "Logistic", "Cauchy", "Gumbe
 
 
 def is_vector_argument(family: str, name: str) -> bool:
-    """Whether the argument has an entry for each label or mixture component."""
-    return family == "Categorical" or name == "weights"
+    """Whether the argument has an entry for each label, mixture component or number of a spline."""
+    return family in ("Categorical", "Flow") or name == "weights"
 
 
 def out_of_range(family: str, name: str, value: float) -> str:
@@ -132,3 +134,8 @@ def bad_total(family: str, total: float) -> str:
 
 def bad_bounds(family: str, low: float, high: float) -> str:
     return f"`low` of {family} must be below `high`, but they are {low:.12g} and {high:.12g}"
+
+
+def has_mean(family: str, within: str | None) -> bool:
+    """Whether its mean has a formula, if it has one at all. `within` is the family of its first argument."""
+    return within in ("Normal", "Logistic", "SinhArcsinh") if family == "Truncated" else family != "Cauchy"

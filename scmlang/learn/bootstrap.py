@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scmlang.compile.modules import bound, starting_parameters
+from scmlang.compile.callees import bound, frozen
+from scmlang.compile.modules import starting_parameters
 from scmlang.errors import ScmError, Unanswerable
 from scmlang.infer.columns import Array
 from scmlang.infer.questions import Answer, Questions
@@ -36,7 +37,10 @@ def variables_now(fitting: Fitting, *, rounded: bool = False) -> Variables:
     (values, nets), variables = fitting.numbers(rounded=rounded), fitting.template.variables
     params = {name: reals(each.values) for name, each in values.items() if name in variables}
     lacks = any(each.role == "param" and name not in params for name, each in variables.items())
-    return with_values(bound(variables, nets, values), {**(starting_parameters(variables) if lacks else {}), **params})
+    return with_values(
+        bound(variables, frozen(nets) if fitting.groups or fitting.template.externs else nets, values),
+        {**(starting_parameters(variables) if lacks else {}), **params},
+    )
 
 
 class Bootstrap:

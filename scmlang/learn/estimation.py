@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from scmlang.compile.callees import Externs
 from scmlang.infer import parallel
 from scmlang.ir.nodes import Net
 from scmlang.ir.program import Variable, Variables
@@ -38,6 +39,7 @@ class Settings:
     tolerance: float = TOLERANCE
     training: Training = field(default_factory=Training)
     progress: Progress = lambda doing, done, total: None
+    externs: Externs = field(default_factory=dict)
 
 
 class _Fitted(NamedTuple):
@@ -65,7 +67,9 @@ class Estimation:
             for own in equations.unused_cells(each, self.variables, observations)
         ]
         needed = [
-            each for each in self.variables.values() if each.learned or not each.noises or self._is_touched(each.name)
+            each
+            for each in self.variables.values()
+            if each.body and (each.learned or not each.noises or self._is_touched(each.name))
         ]
         kept = {each.name: started[each.name] for each in needed if self._still_applies(each)}
         fresh = learners_for([each for each in needed if each.name not in kept], unknowns)

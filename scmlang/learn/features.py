@@ -161,7 +161,7 @@ def _train_perceptrons(
 
     rows = torch.cat([torch.arange(part.cases.size) if part.cases.rows is None else part.cases.rows for part in parts])
     parameters = [moves, *(each for net in nets.values() for each in net.parameters())]
-    history, held = train(loss, parameters, rows, settings, random, report=report)
+    history, held = train(loss, dict.fromkeys(parameters, 1.0), rows, settings, random, report=report)
     learner.point = torch.addcmul(start, units, moves.detach())
     held = held[held < parts[0].cases.size]
     learnt = Learnt(history, held, logs(0, held, learner.links.values(learner.point)).detach())

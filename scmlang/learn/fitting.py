@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from scmlang.compile.modules import as_stored
+from torch import nn
+
+from scmlang.compile.callees import as_stored, extern_modules
 from scmlang.errors import ModelError, listing
 from scmlang.families.elementwise import lazy
 from scmlang.formats.models import with_numbers
+from scmlang.infer import parallel
+from scmlang.infer.sampling import device_named
 from scmlang.ir import build
 from scmlang.ir.nodes import Const, Match, Net, Undefined, walk
-from scmlang.ir.printer import show_name
 from scmlang.ir.program import Program
+from scmlang.ir.types import columns
+from scmlang.learn.deep.division import Division
+from scmlang.learn.deep.groups import Group, groups_of
+from scmlang.learn.deep.oracle import Outcome, outcome
 from scmlang.learn.estimation import Settings
 from scmlang.learn.learner import Finding, Learner
 from scmlang.learn.observations import reals
@@ -20,28 +28,68 @@ from scmlang.learn.preparing import Prepared
 from scmlang.learn.report import Coefficient, FitReport, Mechanism
 from scmlang.learn.solution import Solution
 from scmlang.learn.uncertainty import Uncertainty
-from scmlang.nets import Network
+from scmlang.learn.unknowns import titles_in
+from scmlang.nets import Callee
 from scmlang.syntax.editing import Editor
 
 SIMULATION_ONLY = "The error is simulation error only. For the uncertainty that the data leave, use `query --fit`."
-_LARGEST_ARRAY = 64
-"""A bare array up to this size gets a mechanism for each component."""
 
 
 class Fitting:
     """A solution, in the terms of the user's own text."""
 
     def __init__(self, prepared: Prepared, settings: Settings, *, roots_matter: bool = True) -> None:
-        self.settings, self.data, program = settings, prepared.observations, _with_array_mechanisms(prepared)
-        self.solution = solution = Solution(program, prepared, settings, roots_matter=roots_matter)
-        self.choices, self.estimation, self.roots = solution.choices, solution.estimation, solution.roots
+        self.settings, self.data = settings, prepared.observations
+        self._externs = {
+            key: copy.deepcopy(each) if isinstance(each.function, nn.Module) else each
+            for key, each in extern_modules(prepared.program, settings.externs).items()
+        }
+        outcomes = [outcome(text, values, prepared.program) for text, values in prepared.outcomes.items()]
+        self.division = division = Division(
+            prepared.program, self.data, self._externs, self._wanted_deep(prepared, outcomes)
+        )
+        shallow, given = division.shallow()
+        own = prepared._replace(program=shallow, observations=division.shallow_rows(shallow, given))
+        self.solution = solution = Solution(own, given, settings, roots_matter=roots_matter)
+        self.choices, self.estimation = solution.choices, solution.estimation
+        self.roots = solution.roots + [
+            name for each in given - division.deep for name in columns(each, shallow.variables[each].type)
+        ]
         self.learners, self.uncertainties = solution.learners, solution.uncertainties
-        editor = Editor(program)
+        editor = Editor(division.program)
         self._keys = self.choices.write(editor)
         self._close_matches(editor)
         self.template = editor.checked()
         """With every mechanism, and a blank for every number."""
+        self.groups: list[Group] = []
+        self._trained: tuple[dict[str, Const], dict[str, Callee]] = {}, dict(self._externs)
+        self._train(outcomes)
         self._require_learnt()
+
+    def _wanted_deep(self, prepared: Prepared, outcomes: Sequence[Outcome]) -> set[str]:
+        """Those that an oracle supervises, and with another device, each perceptron."""
+        elsewhere, variables = device_named(self.settings.training.device).type != "cpu", prepared.program.variables
+        nets = (name for name, each in variables.items() for node in each.learned if getattr(node, "kind", "") == "mlp")
+        return {*(each.variable for each in outcomes), *(nets if elsewhere else ())}
+
+    def _train(self, outcomes: Sequence[Outcome]) -> None:
+        variables = self.template.variables
+        names = groups_of(variables, self.division.deep, self.data) if self.division.deep else []
+        if names:
+            values, nets = self.numbers()
+            groups = [Group(variables, each, self.data, values, nets, self.settings) for each in names]
+            in_turn = len(groups) == 1 or any(each.has_externs for each in groups)
+            self.groups = list(
+                (map if in_turn else parallel.in_order)(lambda each: each.train(outcomes, alone=in_turn), groups)
+            )
+        for group in self.groups:
+            for whole, own in zip(self._trained, group.numbers(), strict=True):
+                whole.update(own)  # type: ignore[attr-defined]
+
+    @property
+    def trained(self) -> set[str]:
+        """The variables whose numbers came from gradient descent, and so have no errors."""
+        return {name for group in self.groups for name in group.names}
 
     def _close_matches(self, editor: Editor) -> None:
         """A match on a bare variable need not cover every case, until that has a type."""
@@ -83,10 +131,10 @@ class Fitting:
     def _uncertainty_of(self) -> Mapping[Learner, Uncertainty]:
         return {learner: each for each in self.uncertainties for learner in each.learners}
 
-    def numbers(self, *, rounded: bool = False) -> tuple[dict[str, Const], dict[str, Network]]:
+    def numbers(self, *, rounded: bool = False) -> tuple[dict[str, Const], dict[str, Callee]]:
         """The template's params, blanks and networks, at the learners' current points."""
         found: dict[str, dict[int, float]] = {}
-        nets: dict[str, Network] = {}
+        nets: dict[str, Callee] = {}
         for learner in self.learners:
             for unknown, value in zip(learner.unknowns.values(), self._natural(learner, rounded), strict=True):
                 found.setdefault(self._keys.get(unknown.key, unknown.key), {})[unknown.position] = value
@@ -98,7 +146,7 @@ class Fitting:
             values[key] = build.array(
                 [own.get(at, (each and each.start) or 0.0) for at, each in enumerate(rest)], shape
             )
-        return values, nets
+        return values | self._trained[0], nets | self._trained[1]
 
     @lazy
     def _shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -121,7 +169,9 @@ class Fitting:
     @lazy
     def chosen(self) -> dict[str, str]:
         trials = self.choices.trials
-        return {name: (trials[name].written or trials[name].form).about for name in self.choices.bare}
+        return {
+            name: (trials[name].written or trials[name].form).about for name in self.choices.bare
+        } | self.division.chosen
 
     def program(self) -> Program:
         values, nets = self.numbers(rounded=True)
@@ -135,56 +185,47 @@ class Fitting:
             SIMULATION_ONLY,
             *(each.text for each in self.findings if each.kind in ("undetermined", "collinear")),
         ]
-        return with_numbers(
-            self.template, values, {key: as_stored(nodes[key], net) for key, net in nets.items()}, remarks
-        )
+        stored = {key: as_stored(nodes[key], net) for key, net in nets.items() if key in nodes}
+        return with_numbers(self.template, values, {key: each for key, each in stored.items() if each.arrays}, remarks)
 
     def report(self) -> FitReport:
-        data, estimation, place = (
-            self.data,
-            self.estimation,
-            {name: at for at, name in enumerate(self.template.variables)},
+        data, variables, estimation = self.data, self.template.variables, self.estimation
+        places = {
+            own: at for at, (name, each) in enumerate(variables.items()) for own in (name, *columns(name, each.type))
+        }
+        mechanisms = [
+            Mechanism(name, data.tally(estimation.pattern.active(name)), self.chosen.get(name))
+            for name, owner in self.choices.owners.items()
+            if name in estimation.variables and estimation.variables[name].body and owner.name not in self.trained
+            if name in self.chosen or owner.learned or any(each in self._shapes for each in owner.reads)
+        ]
+        mechanisms += [
+            Mechanism(name, group.rows_of(name), self.chosen.get(name)) for group in self.groups for name in group.names
+        ]
+        histories = estimation.histories | {", ".join(each.names): each.history for each in self.groups if each.history}
+        return FitReport(
+            data.tally(None),
+            data.incomplete,
+            sorted(mechanisms, key=lambda each: places[each.variable]),
+            sorted(self._coefficients(), key=lambda each: places[each.variable]),
+            self.findings,
+            histories,
         )
-        mechanisms = []
-        for name, owner in self.choices.owners.items():
-            trial = self.choices.trials.get(name)
-            if name in estimation.variables and (
-                trial or owner.learned or any(each in self._shapes for each in owner.reads)
-            ):
-                mechanisms.append(Mechanism(name, data.tally(estimation.pattern.active(name)), self.chosen.get(name)))
-        owners = self.choices.owners
-        estimates = sorted(
-            self._coefficients(),
-            key=lambda each: place[owners[each.variable].name if each.variable in owners else each.variable],
-        )
-        return FitReport(data.tally(None), data.incomplete, mechanisms, estimates, self.findings, estimation.histories)
 
     def _coefficients(self) -> Iterator[Coefficient]:
+        trained = self._trained[0]
         for uncertainty in self.uncertainties:
             errors = iter(uncertainty.errors().tolist())
             for learner in uncertainty.learners:
                 for unknown, value, error in zip(
                     learner.unknowns.values(), self._natural(learner, True), errors, strict=False
                 ):
-                    if learner in self.learners:
+                    if learner in self.learners and self._keys.get(unknown.key, unknown.key) not in trained:
                         yield Coefficient(unknown.owner, unknown.title, value, error)
-
-
-def _with_array_mechanisms(prepared: Prepared) -> Program:
-    editor = Editor(prepared.program)
-    for name, variable in prepared.program.variables.items():
-        if variable.body is None and variable.type.size > _LARGEST_ARRAY:
-            mean = f"linear({', '.join(map(show_name, variable.inputs))})" if variable.inputs else "?"
-            texts = {
-                "bool": f"Bernoulli(logit={mean})",
-                "int": f"Poisson(exp({mean}))",
-                "positive": f"LogNormal({mean}, ?)",
-            }
-            own = (
-                "Normal(0, 1)" if variable.role != "endogenous" else texts.get(variable.type.kind, f"Normal({mean}, ?)")
-            )
-            editor.set_mechanism(name, f"~ {own}")
-    return editor.checked()
+        for name, variable in self.template.variables.items() if trained else ():
+            for key, titles in titles_in(variable):
+                for title, value in zip(titles, trained[key].values if key in trained else (), strict=False):
+                    yield Coefficient(name, title, value, math.nan)
 
 
 def has_unknowns(program: Program) -> bool:

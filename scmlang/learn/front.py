@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from scmlang.errors import FitWarning, ScmError, listing
+from scmlang.compile.callees import Externs
+from scmlang.errors import FitWarning, ScmError, Unanswerable, listing
 from scmlang.infer.parallel import between_pools
 from scmlang.infer.questions import Answer
 from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
-from scmlang.ir.program import Program
+from scmlang.ir.program import Program, ancestry
 from scmlang.learn.bootstrap import Bootstrap, variables_now
 from scmlang.learn.estimation import Progress, Settings
 from scmlang.learn.fitting import Fitting, has_unknowns
 from scmlang.learn.learner import Finding
+from scmlang.learn.population import parts_of
 from scmlang.learn.preparing import Prepared, as_text, prepare
 from scmlang.learn.report import FitReport
 from scmlang.learn.sheet import Sheet
@@ -38,15 +40,22 @@ class Request:
     tolerance: float = TOLERANCE
     training: Training = field(default_factory=Training)
     progress: Progress = lambda doing, done, total: None
+    externs: Externs = field(default_factory=dict)
+    oracle: Mapping[str, str] | None = None
+    """The column of each known potential outcome."""
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.seed, Effort.asked(None, self.tolerance).tolerance, self.training, self.progress)
+        return Settings(
+            self.seed, Effort.asked(None, self.tolerance).tolerance, self.training, self.progress, self.externs
+        )
 
     def prepared(self, program: Program, *, relearn: bool = True) -> Prepared:
         """With `relearn`, a network from another tool's file has its tables made blank."""
         program = program if program.source else as_text(program, blank=relearn)
-        return prepare(program, Sheet(self.data, program.variables, self.columns, self.weights, self.interventions))
+        return prepare(
+            program, Sheet(self.data, program.variables, self.columns, self.weights, self.interventions, self.oracle)
+        )
 
 
 @between_pools()
@@ -67,6 +76,17 @@ class FittedQuestions:
             Fitting(request.prepared(program), request.settings, roots_matter=not about_rows),
         )
         self.queries = list(map(Fragments(self.fitting.template).query, texts))
+        named = {getattr(each, "name", "") for each in parts_of(self.queries)} & self.fitting.template.variables.keys()
+        read = (
+            [each.name for each in ancestry(self.fitting.template.variables, named)]
+            if about_rows
+            else self.fitting.trained
+        )
+        if deep := sorted(self.fitting.trained.intersection(read)):
+            raise Unanswerable(
+                f"`{deep[0]}` is trained by gradient descent, for which there is no trustworthy interval. "
+                "Use `fit`, and query the fitted model"
+            )
         self.variables = variables_now(self.fitting, rounded=True)
 
     @between_pools()

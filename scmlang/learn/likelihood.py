@@ -24,15 +24,32 @@ from scmlang.infer.inversion.solver import Solver
 from scmlang.infer.network import Fact, Network
 from scmlang.infer.tally import CPU, Effort
 from scmlang.ir import algebra, build
-from scmlang.ir.nodes import Apply, Dist, Draw, Expr, Noise, Ref, Select, Supplied, Undefined, noises, outcomes, walk
+from scmlang.ir.nodes import (
+    Apply,
+    Dist,
+    Draw,
+    Expr,
+    Measure,
+    Measurement,
+    Noise,
+    Ref,
+    Select,
+    Supplied,
+    Undefined,
+    noises,
+    outcomes,
+    walk,
+)
 from scmlang.ir.program import Variable
 from scmlang.ir.tabulate import tabulate
+from scmlang.ir.types import REAL
 from scmlang.learn.observations import Values, reals
 from scmlang.learn.predictors import Predictors, is_fixed
 from scmlang.nets.network import side_by_side
 
 POINT_MASS = 50.0
 """Added to the log of a continuous variable's point mass, which outweighs any density."""
+_MEASURES: tuple[Measurement, ...] = ("log_mass", "log_density")
 _BOUNDED = ("Uniform", "Exponential", "HalfNormal", "Gamma", "Weibull", "Beta", "Chi2", "Truncated")
 
 
@@ -66,7 +83,7 @@ class Likelihood:
         self.coins: dict[Noise, int] = {}
         self._score: Expr | None = None
         self._solved = self._network()
-        self._log_likelihood = self._direct(self.body) if _is_direct(self.body) else self._by_solving()
+        self._log_likelihood = self._direct(self.body) if is_direct(self.body) else self._by_solving()
 
     def _network(self) -> Network:
         network = Network({})
@@ -91,27 +108,15 @@ class Likelihood:
         if self._score is None or any(each.family == "Mixture" for each in dists):
             return False
         ends = (arg for dist in dists for name, arg in dist.named.items() if name in ("low", "high"))
-        shifted = not _is_direct(self.body) and any(each.family in _BOUNDED for each in dists)
+        shifted = not is_direct(self.body) and any(each.family in _BOUNDED for each in dists)
         return shifted or not all(map(is_fixed, ends))
 
     def _direct(self, node: Expr) -> Expr:
-        value, bonus = self.observed, 0.0 if self.variable.type.discrete else POINT_MASS
         if self.noiseless:
-            return algebra.measure("log_density", algebra.family("Normal", mean=node, sd=1), value)
-        if isinstance(node, Select) and noises(node):
-            return build.select(node.selector, [self._direct(branch) for branch in node.branches])
-        if isinstance(node, Undefined):
-            return node
-        if not isinstance(node, Draw):
-            return algebra.when(near(value, node, *SAME_POINT), bonus, algebra.MINUS_INFINITY)
-        mass, density = (algebra.measure(kind, node.dist, value) for kind in ("log_mass", "log_density"))
-        if node.type.discrete:
-            return algebra.plus(mass, bonus)
-        if not atoms(node.dist):
-            self._score = algebra.measure("score", node.dist, value) if node is self.body else None
-            return density
-        # Each is worked out only for the rows that it applies to, as the other's gradient is not a number.
-        return algebra.when(algebra.call(">", mass, algebra.MINUS_INFINITY), algebra.plus(mass, bonus), density)
+            return algebra.measure("log_density", algebra.family("Normal", mean=node, sd=1), self.observed)
+        if isinstance(node, Draw) and not atoms(node.dist):
+            self._score = algebra.measure("score", node.dist, self.observed)
+        return direct_likelihood(node, self.observed, discrete=self.variable.type.discrete)
 
     def _by_solving(self) -> Expr:
         network, (noise,) = self._solved, noises(self.body)
@@ -221,9 +226,29 @@ def _supplied(node: Expr) -> Expr:
     return Supplied(node.type, (), node.name, span=node.span) if type(node) is Ref else node
 
 
-def _is_direct(node: Expr) -> bool:
+def is_direct(node: Expr) -> bool:
     """Each of its branches is a draw, or has no noise."""
     return all(isinstance(end, Draw) or not noises(end) for end in outcomes(node))
+
+
+def direct_likelihood(node: Expr, value: Expr, *, discrete: bool) -> Expr:
+    """The log likelihood of a value, for each of its components."""
+    bonus = 0.0 if discrete else POINT_MASS
+    if isinstance(node, Select) and noises(node):
+        return build.select(
+            node.selector, [direct_likelihood(each, value, discrete=discrete) for each in node.branches]
+        )
+    if isinstance(node, Undefined):
+        return node
+    if not isinstance(node, Draw):
+        return algebra.when(near(value, node, *SAME_POINT), bonus, algebra.MINUS_INFINITY)
+    mass, density = (Measure(REAL.shaped(value.type.shape), (node.dist, value), kind) for kind in _MEASURES)
+    if node.type.discrete:
+        return algebra.plus(mass, bonus)
+    if not atoms(node.dist):
+        return density
+    # Each is worked out only for the rows that it applies to, as the other's gradient is not a number.
+    return algebra.when(algebra.call(">", mass, algebra.MINUS_INFINITY), algebra.plus(mass, bonus), density)
 
 
 def _merged(node: Expr) -> Expr:

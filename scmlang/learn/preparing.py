@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -30,6 +32,8 @@ class Prepared(NamedTuple):
     """The variables whose labels came in no order."""
     whole: Observations | None = None
     """If the observations are only some of the rows: all of them, which show what values a variable has."""
+    outcomes: Mapping[str, Tensor] = MappingProxyType({})
+    """Known potential outcomes, by their text."""
 
 
 def prepare(program: Program, sheet: Sheet) -> Prepared:
@@ -53,7 +57,13 @@ def prepare(program: Program, sheet: Sheet) -> Prepared:
             )
     program = editor.checked()
     observations = _marked(sheet.observations(program.variables), sheet, program)
-    return Prepared(program, _weighed(observations), frozenset(unordered))
+    observations = _weighed(observations)
+    outcomes = {
+        text: observations.columns[name] for text, name in sheet.outcomes.items() if name in observations.columns
+    }
+    kept = {name: own for name, own in observations.columns.items() if name not in sheet.outcomes.values()}
+    observations = replace(observations, columns=kept, gaps=observations.gaps.intersection(kept))
+    return Prepared(program, observations, frozenset(unordered), outcomes=outcomes)
 
 
 def as_text(program: Program, *, blank: bool) -> Program:

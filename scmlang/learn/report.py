@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from scmlang.files import PathLike
 from scmlang.learn.learner import Finding
 from scmlang.learn.observations import extent
 from scmlang.learn.training import Epoch
@@ -19,7 +20,7 @@ class Coefficient(NamedTuple):
     term: str
     estimate: float
     stderr: float
-    """Infinite if the data do not determine it."""
+    """Infinite if the data do not determine it, and NaN if it was trained with a deep mechanism."""
 
 
 class Mechanism(NamedTuple):
@@ -54,6 +55,13 @@ class FitReport:
     @property
     def extent(self) -> str:
         return extent(self.rows, self.incomplete_rows)
+
+    def plot(self, path: PathLike) -> None:
+        """Write the training curves as `.png`, `.svg` or `.pdf`."""
+        from scmlang import plots
+
+        plots.require_picture_name(str(path))
+        plots.plot_histories(self.histories, str(path))
 
     def __repr__(self) -> str:
         choices = [f"{name}: {about}" for name, about in self.chosen.items()]

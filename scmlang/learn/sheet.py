@@ -46,15 +46,19 @@ class Sheet:
         names: str | None = None,
         weights: str | None = None,
         interventions: str | None = None,
+        outcomes: Mapping[str, str] | None = None,
     ) -> None:
-        self.weights, self.interventions = weights, interventions
-        extras = {weights: REAL, interventions: Type("label")}
+        self.weights, self.interventions, self.outcomes = weights, interventions, outcomes or {}
+        extras = [(weights, REAL), (interventions, Type("label")), *((name, REAL) for name in self.outcomes.values())]
         wanted = dict(variables)
-        for name, type_ in extras.items():
+        for name, type_ in extras:
             if name is not None:
-                if not isinstance(name, str) or name in wanted or weights == interventions:
-                    raise ScmError(f"weights and interventions each need a column's name of their own, not `{name}`")
+                if not isinstance(name, str) or name in wanted:
+                    raise ScmError(
+                        f"weights, interventions and outcomes each need a column's name of their own, not `{name}`"
+                    )
                 wanted[name] = Variable(name, "endogenous", type_, None, typed=True)
+        self._extras = [name for name in wanted if name not in variables]
         self._wanted, self._schema = wanted, Schema(wanted, given=[])
         self._open = {name for name, each in wanted.items() if each.visible and is_open(each)}
         self._chunks: dict[str, list[Chunk]] = {}
@@ -74,14 +78,14 @@ class Sheet:
             absent = [each for each in columns(variable.name, variable.type) if each not in present]
             if not (absent and variable.visible and variable.role == "endogenous"):
                 continue
-            derived = variable.body and not (variable.noises or variable.learned)
+            derived = variable.body and not variable.noises and (variable.type.shape or not variable.learned)
             if derived and not any(is_slip(header.casefold(), absent[0].casefold()) for header in others):
                 continue
             closest = nearest(absent[0], others, 0)
             hint = f"The nearest is `{closest}`" if closest is not None else f"Its columns are {listing(headers, 8)}"
             if not known:
                 hint += ". If the file has no header, name its columns with --columns" * self.is_file
-            elif variable.name not in (self.weights, self.interventions):
+            elif variable.name not in self._extras:
                 hint += ". If it was not measured, declare it `latent`"
             raise ScmError(f"{self.origin} has no column for `{absent[0]}`. {hint}")
         return known
@@ -198,7 +202,7 @@ class Sheet:
 
     def observations(self, variables: Variables) -> Observations:
         """A column with no value in it counts as absent, unless its variable is measured."""
-        types = Schema(variables).types | {name: REAL for name in [self.weights] if name}
+        types = Schema(variables).types | {name: REAL for name in self._extras if name != self.interventions}
         decoders = {name: functools.partial(self._values, name, types[name]) for name in types if self.has(name)}
         units = decoded_units(decoders, types, self.count, 0, self.label, self._coded)
         empty = {name for name in units.gaps if np.isnan(units.columns[name]).all()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from scmlang.infer import parallel
-from scmlang.ir.program import Program, Variable, ancestry
+from scmlang.ir.program import Variable, ancestry
 from scmlang.learn.choice.choices import Choices
 from scmlang.learn.choice.trials import Trial
 from scmlang.learn.dependence import dependent_pairs
@@ -25,14 +25,15 @@ _ENOUGH_ROWS = 30
 
 
 class Solution:
-    def __init__(self, program: Program, prepared: Prepared, settings: Settings, *, roots_matter: bool) -> None:
+    def __init__(self, prepared: Prepared, given: Collection[str], settings: Settings, *, roots_matter: bool) -> None:
         """Unless the `roots_matter`, a bare root with a whole column gets the simplest mechanism."""
+        program = prepared.program
         variables, self.unknowns = numbered(program.variables)
         self.settings, self.observations = settings, with_implied(variables, prepared.observations)
         whole = with_implied(variables, prepared.whole) if prepared.whole else self.observations
-        self.choices = Choices(program, variables, whole, prepared.unordered, settings)
+        self.choices = Choices(program, variables, whole, prepared.unordered, given, settings)
         measured = {name: each for name, each in self.choices.owners.items() if name in prepared.observations.columns}
-        self.roots = [name for name, each in measured.items() if not self._has_parents(each)]
+        self.roots = [name for name, each in measured.items() if not self._has_parents(each) and each.name not in given]
         self.dependent = dependent_pairs(self.observations, {name: variables[name].type for name in self.roots})
         self._helpers: dict[str, Trial] = {}
         self.estimation = self._estimated(

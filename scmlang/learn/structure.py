@@ -89,7 +89,7 @@ def _with_one_noise(variable: Variable) -> Iterator[Variable]:
         smooth = [each for each in draws if not each.type.discrete]
         # A term of a sum is the easiest to solve for.
         terms = [each for each in smooth if isinstance(node, Sum) and each in node.args]
-        return _as_distribution(lift(node, (terms or smooth or draws)[-1])) if draws else node
+        return as_distribution(lift(node, (terms or smooth or draws)[-1])) if draws else node
 
     body = keep_one(variable.body)
     yield from lifted.values()
@@ -104,13 +104,13 @@ def _outer_draws(node: Expr) -> Iterator[Draw]:
             yield from _outer_draws(arg)
 
 
-def _as_distribution(node: Expr) -> Expr:
+def as_distribution(node: Expr) -> Expr:
     """`a + Normal(0, s)` as `Normal(a, s)`, and the like. Ranks may differ, but the distribution does not."""
     noisy = [at for at, arg in enumerate(node.args) if noises(arg)]
     if not isinstance(node, Sum | Product) or len(noisy) != 1:
         return node
     at = noisy[0]
-    draw = _as_distribution(node.args[at])
+    draw = as_distribution(node.args[at])
     if not (isinstance(draw, Draw) and draw.dist.family in LOCATION_FAMILIES):
         return node
     family, named = draw.dist.family, draw.dist.named
@@ -128,7 +128,9 @@ def _as_distribution(node: Expr) -> Expr:
         named[scale] = algebra.times(named[scale], algebra.call("abs", factor))
     else:
         return node
-    return build.draw(build.dist(family, list(named), list(named.values()), span=draw.dist.span), _RANK, span=node.span)
+    return build.draw(
+        build.dist(family, list(named), list(named.values()), span=draw.dist.span), *draw.ranks, span=node.span
+    )
 
 
 def support(variable: Variable) -> tuple[float, ...]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +27,11 @@ class Training:
     validation: float = 0.15
     """The share of the rows that decide when to stop, and are not trained on."""
     device: str | torch.device | None = None
+    oracle_weight: float = 0.5
+    """Of known potential outcomes, against the likelihood."""
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "rate"):
+        for name in ("epochs", "batch_size", "rate", "oracle_weight"):
             if (value := getattr(self, name)) is not None and not (
                 isinstance(value, int | float) and 0 < value < math.inf
             ):
@@ -56,7 +58,7 @@ Loss = Callable[[Tensor, float | None], Tensor]
 
 def train(
     loss: Loss,
-    parameters: Sequence[Tensor],
+    paces: Mapping[Any, float],
     rows: Tensor,
     settings: Training,
     random: torch.Generator,
@@ -64,23 +66,24 @@ def train(
     steps: int = 2500,
     rate: float = 0.01,
     warm_up: float = 0.0,
+    also_kept: Sequence[Tensor] = (),
     report: Callable[[float], object] = lambda share: None,
 ) -> Trained:
     """Leaves the parameters at their best on the held-out rows.
 
-    `rows` names the unit of each case, and a unit's cases are held out together. `steps` and `rate`
+    `paces` has each parameter's share of the rate. `rows` names the unit of each case, and a unit's cases are held out together. `steps` and `rate`
     hold unless the settings say otherwise. Nothing before the share `warm_up` of the steps counts as best.
     """
     units, unit_of = rows.unique(return_inverse=True)
     held_units = min(round(settings.validation * len(units)), _MOST_VALIDATED)
     is_held = torch.randperm(len(units), generator=random)[unit_of] < held_units
     held, used = is_held.nonzero()[:, 0], (~is_held).nonzero()[:, 0]
-    size = min(settings.batch_size or min(max(len(used) // 16, 64), 512), len(used))
+    size = min(int(settings.batch_size or 0) or min(max(len(used) // 16, 64), 512), len(used))
     if settings.epochs:
         steps = math.ceil(settings.epochs * len(used) / size)
     else:
         steps = round(steps * min(max(len(used) / 5000, 0.4), 3) ** 0.75)
-    adam, interval = _Adam(parameters), max(steps // _CHECKS, 1)
+    adam, interval, parameters = _Adam(paces), max(steps // _CHECKS, 1), [*paces, *also_kept]
     best, kept, waited = math.inf, [each.detach().clone() for each in parameters], 0
     history, losses, queue = list[Epoch](), list[Tensor](), used[:0]
     for step in range(1, steps + 1):
@@ -125,36 +128,41 @@ def _wobble(history: Sequence[Epoch]) -> float:
 class _Adam:
     """On torch's functional form, since its optimiser classes take over a second to import."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, paces: Mapping[Any, float]) -> None:
+        self.parameters = parameters = list(paces)
         self.means, self.squares = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
         self.steps = [torch.zeros((), dtype=torch.float32, device=each.device) for each in parameters]
+        self.alike = {
+            pace: [at for at, own in enumerate(paces.values()) if own == pace] for pace in set(paces.values())
+        }
         self.usual_norm = math.inf
 
     def step(self, loss: Tensor, rate: float) -> None:
         from torch.optim.adam import adam
 
-        gradients = [each.contiguous() for each in torch.autograd.grad(loss, self.parameters, materialize_grads=True)]
-        norm = float(torch.nn.utils.get_total_norm(gradients, foreach=True))
+        if not loss.requires_grad:
+            raise Unanswerable("there is no gradient to train by: a step such as `round` or a comparison hides it")
+        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        gradients = [
+            torch.empty_like(own).copy_(each) if each.stride() != own.stride() else each
+            for each, own in zip(found, self.parameters, strict=True)
+        ]
+        norm = float(torch.stack([each.double() for each in torch._foreach_norm(gradients)]).norm())
         if not math.isfinite(norm):
             return
         if norm > (limit := 3 * self.usual_norm):
             gradients, norm = [each * (limit / norm) for each in gradients], limit
         self.usual_norm = 0.95 * self.usual_norm + 0.05 * norm if math.isfinite(self.usual_norm) else norm or math.inf
+        options: dict[str, Any] = {
+            "beta1": 0.9,
+            "beta2": 0.99,
+            "weight_decay": 0.0,
+            "eps": 1e-10,
+            "amsgrad": False,
+            "maximize": False,
+        }
         with torch.no_grad():
-            adam(
-                self.parameters,
-                gradients,
-                self.means,
-                self.squares,
-                [],
-                self.steps,
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.99,
-                lr=rate,
-                weight_decay=0.0,
-                eps=1e-10,
-                maximize=False,
-            )
+            for pace, own in self.alike.items():
+                state = (self.parameters, gradients, self.means, self.squares, self.steps)
+                parameters, slopes, means, squares, steps = ([each[at] for at in own] for each in state)
+                adam(parameters, slopes, means, squares, [], steps, fused=True, lr=rate * pace, **options)

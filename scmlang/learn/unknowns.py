@@ -101,6 +101,15 @@ def _indexed(title: str, count: int, is_array: bool) -> list[str]:
     return [f"{title}[{at}]" for at in range(count)] if is_array else [title]
 
 
+def titles_in(variable: Variable) -> list[tuple[str, list[str]]]:
+    """The key of a param, or of each of a mechanism's blanks, with what a reader would call its components."""
+    if variable.role == "param":
+        return [(variable.name, _indexed(variable.name, variable.type.size, bool(variable.type.shape)))]
+    return (
+        [(node.key, own) for node, own in _titles(variable.body, [], "")] if variable.body and variable.learned else []
+    )
+
+
 def _titles(node: Expr, context: list[str], noun: str) -> Iterator[tuple[Learned, list[str]]]:
     """Each blank, with what a reader would call each of its components."""
 

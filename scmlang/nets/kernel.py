@@ -30,6 +30,10 @@ class Kernel(Network):
         self.relevance, self.centres = nn.Parameter(relevance.clone()), nn.Parameter(centres.clone())
         self.head = parameter(len(self.bias), self.inputs + len(centres))
 
+    def randomise(self, random: torch.Generator) -> None:
+        centres = self.relevance.new_empty((32, self.inputs)).normal_(generator=random)
+        self.place(torch.full_like(self.relevance.detach(), self.inputs**-0.5), centres * self.inputs**-0.5)
+
     def features(self, standard: Tensor) -> Tensor:
         return torch.cat([standard, bumps(standard * self.relevance, self.centres)], dim=1)
 

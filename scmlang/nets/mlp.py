@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from scmlang.ir.nodes import Net
-from scmlang.nets.network import Network, initialise, parameter
+from scmlang.nets.network import Network, parameter, randomise_layers, with_hidden
 
 
 class Mlp(Network):
@@ -21,12 +21,7 @@ class Mlp(Network):
         self.biases = nn.ParameterList(parameter(size) for size in node.hidden)
 
     def randomise(self, random: torch.Generator) -> None:
-        for weight, bias in zip(self.weights, self.biases, strict=True):
-            initialise(weight, random, 1.5)
-            initialise(bias, random, 0.5 * len(bias) ** 0.5)
+        randomise_layers(self.weights, self.biases, random)
 
     def features(self, standard: Tensor) -> Tensor:
-        hidden = standard
-        for weight, bias in zip(self.weights, self.biases, strict=True):
-            hidden = nn.functional.silu(torch.addmm(bias, hidden, weight.T))
-        return torch.cat([standard, hidden], dim=1)
+        return with_hidden(standard, self.weights, self.biases)

@@ -1,84 +1,172 @@
-"""What the networks share: inputs on a standard scale, features of them, and a linear head."""
+"""What the networks share: inputs on a standard scale, a way into the IR, and often a linear head."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from scmlang.ir.nodes import Net
+from scmlang.ir.nodes import Apply, Expr, Net
 from scmlang.ir.types import Type
 
 _ROWS_AT_ONCE = 512
 """Matrix products round differently for other numbers of rows, so they always get this many."""
 
 
+class Indicators(NamedTuple):
+    """A label as one number for each, through which a gradient can pass."""
+
+    values: Tensor
+
+
 def width_of(type_: Type) -> int:
     return len(type_.labels) or type_.size
 
 
-def side_by_side(values: Sequence[Tensor], types: Sequence[Type]) -> Tensor:
+def flat(value: Tensor, type_: Type) -> Tensor:
+    return value.reshape((*value.shape[: value.ndim - len(type_.shape)], type_.size))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """On their last axis, with the others broadcast."""
+    if len({part.shape[:-1] for part in parts}) > 1:
+        batch = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+        parts = [part.expand(*batch, -1) for part in parts]
+    return torch.cat(list(parts), dim=-1) if len(parts) > 1 else parts[0]
+
+
+def side_by_side(values: Sequence[Tensor | Indicators], types: Sequence[Type]) -> Tensor:
     """The inputs on one last axis, with an indicator for each label."""
     parts = []
     for value, type_ in zip(values, types, strict=True):
-        if type_.labels:
+        if isinstance(value, Indicators):
+            parts.append(value.values)
+        elif type_.labels:
             parts.append((value[..., None] == torch.arange(type_.levels, device=value.device)).to(value.dtype))
         else:
-            parts.append(value.reshape((*value.shape[: value.ndim - len(type_.shape)], type_.size)))
-    batch = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
-    return torch.cat([part.expand(*batch, -1) for part in parts], dim=-1)
+            parts.append(flat(value, type_))
+    return joined(parts)
 
 
 def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape, dtype=torch.float64, device="cpu"))
 
 
-class Network(nn.Module, ABC):
+def initialise(weight: Tensor, random: torch.Generator, gain: float = 1.0) -> None:
+    with torch.no_grad():
+        weight.normal_(0, gain / math.sqrt(max(weight.shape[-1], 1)), generator=random)
+
+
+class Callee(nn.Module):
+    """A module that a mechanism calls."""
+
+    def lowered(self, node: Any) -> Expr:
+        """What the engines run in the node's place."""
+        return Apply(node.type, node.args, self, span=node.span)
+
+    def restore(self, arrays: Mapping[str, Any]) -> None:
+        self.load_state_dict({name: torch.tensor(array, device="cpu") for name, array in arrays.items()})
+
+
+class Conditional(Callee, ABC):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, node: Net, features: int) -> None:
+    def __init__(self, node: Net) -> None:
         super().__init__()
-        self.input_types, self.shape = [arg.type for arg in node.args], node.type.shape
+        self.input_types, self.shape = [arg.type for arg in node.inputs], node.type.shape
         self.inputs = sum(map(width_of, self.input_types))
         self.register_buffer("centre", torch.zeros(self.inputs, dtype=torch.float64, device="cpu"))
         self.register_buffer("spread", torch.ones_like(self.centre))
+
+    @abstractmethod
+    def randomise(self, random: torch.Generator) -> None:
+        """Give it the weights that training starts from."""
+
+    def adapt_to(self, inputs: Tensor) -> None:
+        """Standardise as these rows of inputs ask. Indicators are only centred, lest a rare one loom large."""
+        spread, indicator = inputs.std(0, correction=0), ((inputs == 0) | (inputs == 1)).all(0)
+        self.centre, self.spread = inputs.mean(0), torch.where(indicator | (spread == 0), 0.5, spread)
+        start = 0
+        for type_ in self.input_types:
+            own, start = slice(start, start + width_of(type_)), start + width_of(type_)
+            if len(type_.shape) > 1 or type_.size > 32:
+                # Nor does a pixel that is nearly always dark.
+                self.spread[own] = self.spread[own].clamp(min=float(spread[own].square().mean().sqrt()))
+
+    def standardised(self, inputs: Tensor) -> Tensor:
+        return ((inputs.to(self.centre) - self.centre) / self.spread).to(next(self.parameters()).dtype)
+
+    def context(self, values: Sequence[Tensor | Indicators]) -> Tensor:
+        """The standardised inputs, of which there may be none."""
+        return self.standardised(side_by_side(values, self.input_types) if values else self.centre)
+
+    def by_rows(self, work: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """Of each row of the inputs, whatever their leading axes, as float64."""
+        rows = inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
+        needs_gradient = torch.is_grad_enabled() and (
+            rows.requires_grad or any(each.requires_grad for each in self.parameters())
+        )
+        if needs_gradient or not rows.is_cpu or not len(rows):
+            outputs = work(rows)
+        else:
+            padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % _ROWS_AT_ONCE))
+            outputs = torch.cat([work(part) for part in padded.split(_ROWS_AT_ONCE)])[: len(rows)]
+        return outputs.double().reshape(*inputs.shape[:-1], outputs.shape[-1])
+
+
+class Network(Conditional):
+    """Features of the inputs, and a linear head."""
+
+    def __init__(self, node: Net, features: int) -> None:
+        super().__init__(node)
         self.head, self.bias = parameter(node.type.size, features), parameter(node.type.size)
 
     @abstractmethod
     def features(self, standard: Tensor) -> Tensor:
         """Of rows of standardised inputs."""
 
-    def adapt_to(self, inputs: Tensor) -> None:
-        """Standardise as these rows of inputs ask. Indicators are only centred, lest a rare one loom large."""
-        spread, indicator = inputs.std(0, correction=0), ((inputs == 0) | (inputs == 1)).all(0)
-        self.centre, self.spread = inputs.mean(0), torch.where(indicator | (spread == 0), 0.5, spread)
-
-    def standardised(self, inputs: Tensor) -> Tensor:
-        return (inputs.to(self.centre) - self.centre) / self.spread
-
     def outputs(self, standard: Tensor) -> Tensor:
         return torch.addmm(self.bias, self.features(standard), self.head.T)
 
-    def forward(self, *values: Tensor) -> Tensor:
-        inputs = side_by_side(values, self.input_types)
-        rows = self.standardised(inputs.reshape(-1, self.inputs))
-        needs_gradient = torch.is_grad_enabled() and (rows.requires_grad or self.head.requires_grad)
-        if needs_gradient or not rows.is_cpu or not len(rows):
-            outputs = self.outputs(rows)
-        else:
-            padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % _ROWS_AT_ONCE))
-            outputs = torch.cat([self.outputs(part) for part in padded.split(_ROWS_AT_ONCE)])[: len(rows)]
-        return outputs.to(inputs.device, torch.float64).reshape(inputs.shape[:-1] + self.shape)
-
-    def restore(self, arrays: Mapping[str, Any]) -> None:
-        self.load_state_dict({name: torch.tensor(array, device="cpu") for name, array in arrays.items()})
+    def forward(self, *values: Tensor | Indicators) -> Tensor:
+        outputs = self.by_rows(self.outputs, self.context(values))
+        return outputs.reshape(outputs.shape[:-1] + self.shape)
 
 
-def initialise(weight: Tensor, random: torch.Generator, gain: float = 1.0) -> None:
-    with torch.no_grad():
-        weight.normal_(0, gain / math.sqrt(weight.shape[-1]), generator=random)
+class Layers(nn.Module):
+    """A perceptron whose last layer reads the inputs too, so that what is linear needs no hidden unit."""
+
+    def __init__(self, sizes: Sequence[int], outputs: int) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(
+            parameter(after, before) for before, after in itertools.pairwise(sizes)
+        )
+        self.biases = nn.ParameterList(parameter(size) for size in sizes[1:])
+        self.head, self.bias = parameter(outputs, sizes[0] + sizes[-1]), parameter(outputs)
+
+    def randomise(self, random: torch.Generator) -> None:
+        randomise_layers(self.weights, self.biases, random)
+        initialise(self.head, random, 0.1)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return nn.functional.linear(with_hidden(rows, self.weights, self.biases), self.head, self.bias)
+
+
+def randomise_layers(weights: Any, biases: Any, random: torch.Generator) -> None:
+    for weight, bias in zip(weights, biases, strict=True):
+        initialise(weight, random, 1.5)
+        initialise(bias, random, 0.5 * len(bias) ** 0.5)
+
+
+def with_hidden(rows: Tensor, weights: Any, biases: Any) -> Tensor:
+    """The rows, and beside them the last hidden layer."""
+    hidden = rows
+    for weight, bias in zip(weights, biases, strict=True):
+        hidden = nn.functional.silu(nn.functional.linear(hidden, weight, bias))
+    return torch.cat([rows, hidden], dim=-1)

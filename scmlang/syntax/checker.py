@@ -23,7 +23,7 @@ from scmlang.ir.program import (
     cycle_error,
     depth_first,
 )
-from scmlang.syntax import declarations, interventions, queries, references
+from scmlang.syntax import declarations, interventions, learned, queries, references
 from scmlang.syntax.declarations import Declaration
 from scmlang.syntax.open_labels import used_as_labels
 from scmlang.syntax.parser import parse_file, parse_fragment
@@ -114,6 +114,7 @@ class _File(Names):
             },
             tuple(self.remarks),
             self.weights_file,
+            externs=self.externs,
         )
 
     def _collect(self, statement: Tree, scope: Scope) -> None:
@@ -132,8 +133,6 @@ class _File(Names):
                     self._collect(inner, turn)
         elif kind in ("declaration", "constant"):
             self._declare(statement, scope)
-        elif kind == "extern":
-            raise scope.error(statement.children[0], f"this release does not support `{kind}`")
         elif scope.bindings:
             hint = "put the `for` inside the intervention, or after the query"
             raise scope.error(statement, "only variables, params and consts can be declared in a loop", hint)
@@ -141,6 +140,8 @@ class _File(Names):
             if statement.word != "fitted":
                 raise scope.error(statement.children[1], "unexpected text", "an operator or a comma is missing")
             self.remarks.append(statement.children[1].word)
+        elif kind == "extern":
+            learned.declare_extern(statement, scope)
         elif kind == "weights":
             if self.weights_file:
                 raise scope.error(statement, "a model has one `weights` line at most")

@@ -40,6 +40,10 @@ def declared_type(declaration: Declaration) -> Type | None:
     tree, scope = declaration.statement.find("named_type", "label_type"), declaration.scope
     if tree is None:
         return _NAMED_TYPES["label"] if _takes_labels_from_data(declaration) else None
+    return written_type(tree, scope)
+
+
+def written_type(tree: Tree, scope: Scope) -> Type:
     if tree.data == "label_type":
         labels: dict[str, None] = {}
         for item in tree.children:
@@ -99,7 +103,7 @@ def _body(declaration: Declaration, mechanism: Tree, written: Type | None) -> Ex
     scope, name = declaration.mechanism_scope, declaration.name
     place = Place(written if written and written.kind == "label" else None)
     if declaration.role not in ("param", "const"):
-        scope = replace(scope, blanks=Blanks(name), width=written.shape if written else ())
+        scope = replace(scope, blanks=Blanks(name), width=(written or REAL).shape, kind=(written or REAL).kind)
     if mechanism.data == "drawn":
         place = place._replace(rank=own_rank(name, written))
     else:

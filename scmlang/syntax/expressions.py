@@ -175,17 +175,17 @@ def _call(tree: Tree, scope: Scope, place: Place) -> Expr:
         return queries.expectation(tree, scope)
     if conditions := tree.find("conditions"):
         raise scope.error(conditions, "only P, E and Var take conditions", "for a logical or, write `or`")
+    if name in scope.names.externs:
+        return learned.extern(tree, scope)
     if name in FAMILY_NAMES:
         return distributions.draw(tree, scope, place)
     if name == "linear":
         return learned.linear(tree, scope)
     if name in learned.NETS:
-        return learned.net(tree, scope)
-    if name in ("Flow", "VAE"):
-        raise scope.error(tree, f"this release does not support `{name}`")
+        return learned.net(tree, scope, place)
     if name not in CALLABLE:
         hint = (
-            did_you_mean(name, [*CALLABLE, *FAMILY_NAMES, "linear", *learned.NETS])
+            did_you_mean(name, [*CALLABLE, *FAMILY_NAMES, "linear", *learned.NETS, *scope.names.externs])
             or "docs/language.md lists the functions and families"
         )
         raise scope.error(tree.children[0], f"unknown function or distribution `{name}`", hint)

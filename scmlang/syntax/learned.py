@@ -5,19 +5,28 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from scmlang import limits
 from scmlang.errors import Span
 from scmlang.ir import build
-from scmlang.ir.nodes import Const, Expr, Learned, Net
-from scmlang.ir.types import REAL, Shape
-from scmlang.syntax import expressions, references
+from scmlang.ir.functions import CALLABLE
+from scmlang.ir.nodes import Const, Expr, Learned, Net, Noise
+from scmlang.ir.signatures import FAMILY_NAMES
+from scmlang.ir.types import POSITIVE, REAL, Shape
+from scmlang.syntax import declarations, expressions, references
+from scmlang.syntax.lines import QUERY_FUNCTIONS
 from scmlang.syntax.scope import Place, Scope, each
 from scmlang.syntax.tree import Tree
 from scmlang.syntax.typing_rules import same_shape
 
-NETS = {"mlp": (64, 64), "kernel": ()}
+NETS = {"mlp": (64, 64), "kernel": (), "Flow": (64, 64), "VAE": (64, 64)}
 """Each kind, with its hidden layers unless others are given."""
+
+
+_WIDE_LAYERS, _WIDE_FROM = (256, 256), 17
+"""For a Flow or a VAE of an array with at least so many components."""
+_LATENT = 8
 
 
 def _key(tree: Tree, scope: Scope) -> str:
@@ -86,9 +95,11 @@ def _indicators(node: Expr) -> list[Expr]:
     return [build.call("==", node, Const(node.type, (), (float(code),))) for code in range(1, node.type.levels)]
 
 
-def net(tree: Tree, scope: Scope) -> Expr:
-    kind, hidden, stored = tree.word, NETS[tree.word], None
-    options = ["hidden", "id"] if hidden else ["id"]
+def net(tree: Tree, scope: Scope, place: Place) -> Expr:
+    kind, stored, latent, type_ = tree.word, None, _LATENT, REAL.shaped(scope.width)
+    draws = kind in ("Flow", "VAE")
+    hidden = _WIDE_LAYERS if draws and type_.size >= _WIDE_FROM else NETS[kind]
+    options = ["latent"] * (kind == "VAE") + ["hidden"] * bool(hidden) + ["id"]
     for keyword in tree.all("keyword"):
         value = keyword.children[-1]
         if keyword.word not in options:
@@ -96,17 +107,58 @@ def net(tree: Tree, scope: Scope) -> Expr:
             raise scope.error(keyword.children[0], f"`{kind}` has no argument `{keyword.word}`", f"it takes {names}")
         if keyword.word == "hidden":
             hidden = _layers(value, scope)
+        elif keyword.word == "latent":
+            if not 0 < (latent := references.whole_number(value, scope, "`latent`")) <= limits.LATENT_SCORES:
+                raise scope.error(value, f"`latent` must be from 1 to {limits.LATENT_SCORES:,}")
         elif value.data == "string":
             stored = value.word
         else:
             raise scope.error(value, "an id is the quoted text that `fit` writes", "delete it, and fit again")
     trees = [child for child in tree.children[1:] if child.data != "keyword"]
-    if not trees:
+    if not (trees or draws):
         raise scope.error(tree, f"`{kind}` needs at least one input", "for a plain number, write `?`")
-    inputs = each(trees, lambda child: expressions.check(child, scope.for_scalars()))
-    span = scope.span(tree)
+    inner = replace(scope.for_scalars(), noise=None) if draws else scope.for_scalars()
+    inputs, span = each(trees, lambda child: expressions.check(child, inner)), scope.span(tree)
     _require_modest(inputs, hidden, scope, span)
-    return Net(REAL.shaped(scope.width), tuple(inputs), kind, _key(tree, scope), hidden, stored, span=span)
+    key, noises = _key(tree, scope), _own_noises(tree, scope, place, latent) if draws else []
+    type_ = POSITIVE.shaped(type_.shape) if kind == "Flow" and scope.kind == "positive" and place.rank else type_
+    return Net(type_, (*inputs, *noises), kind, key, hidden, stored, span=span)
+
+
+def _own_noises(tree: Tree, scope: Scope, place: Place, latent: int) -> list[Noise]:
+    kind, type_ = tree.word, REAL.shaped(scope.width)
+    if place.rank is None and scope.noise is None:
+        raise scope.error(tree, f"{kind} cannot be drawn here", "after `~`, only a whole branch is a distribution")
+    if place.rank and scope.kind not in (("real", "positive") if kind == "Flow" else ("real",)):
+        raise scope.error(tree, f"{kind} gives real numbers, but this variable is declared `{scope.kind}`")
+    if kind == "Flow" and type_.size > limits.FLOW_COMPONENTS:
+        raise scope.error(tree, f"a Flow may have at most {limits.FLOW_COMPONENTS:,} components", "use a VAE")
+    rank = place.rank or (scope.noise and scope.noise.take(coarse=False, normal=True))
+    assert rank
+    rank = replace(rank, type=type_, normal=True)
+    return [rank, replace(rank, type=REAL.shaped((latent,)), slot=f"{rank.slot}/latent")][: 1 + (kind == "VAE")]
+
+
+def declare_extern(statement: Tree, scope: Scope) -> None:
+    name, written, *stored = statement.children
+    type_, externs = declarations.written_type(written, scope), scope.names.externs
+    if name.word in (*externs, *CALLABLE, *FAMILY_NAMES, *NETS, *QUERY_FUNCTIONS, "linear"):
+        raise scope.error(name, f"`{name.word}` is a function already", "choose another name")
+    if type_.kind == "label":
+        raise scope.error(written, "an extern gives numbers, not labels", "use them as `Categorical(logits=...)`")
+    id_ = stored[0].word if stored else None
+    externs[name.word] = Net(type_, (), "extern", f"{name.word}()", (), id_, span=scope.span(statement))
+
+
+def extern(tree: Tree, scope: Scope) -> Expr:
+    if scope.blanks is None:
+        raise scope.error(tree, "an extern can be called only in a variable's own mechanism", "give the result a name")
+    if keyword := tree.find("keyword"):
+        raise scope.error(keyword, f"`{tree.word}` takes its arguments by position")
+    if len(tree.children) == 1:
+        raise scope.error(tree, f"`{tree.word}` needs at least one argument")
+    args = each(tree.children[1:], lambda child: expressions.check(child, scope.for_scalars()))
+    return replace(scope.names.externs[tree.word], args=tuple(args), span=scope.span(tree))
 
 
 def _layers(tree: Tree, scope: Scope) -> tuple[int, ...]:

@@ -14,9 +14,9 @@ from scmlang import limits
 from scmlang.errors import Diagnostic, ModelError, Source, Span
 from scmlang.ir.fold import fold
 from scmlang.ir.intervene import realize
-from scmlang.ir.nodes import Const, Expr, Learned, Noise, reads
+from scmlang.ir.nodes import Const, Expr, Learned, Net, Noise, reads
 from scmlang.ir.program import Intervention, Program, Query, Variable, ancestry
-from scmlang.ir.types import Shape, Type
+from scmlang.ir.types import Kind, Shape, Type
 from scmlang.syntax.parser import span_of
 from scmlang.syntax.tree import Tree
 
@@ -35,6 +35,7 @@ class Names:
         self.variables: dict[str, Variable] = {}
         self.interventions: dict[str, Intervention] = {}
         self.queries: dict[str, Query] = {}
+        self.externs: dict[str, Net] = {}
         self.values: dict[str, Expr] = {}
         """The consts and the params' starting values, as far as they are plain numbers."""
         self.structural: set[str] = set()
@@ -53,6 +54,7 @@ class Names:
             names.note_stems(name)
         names.interventions.update(program.interventions)
         names.queries.update(program.queries)
+        names.externs.update(program.externs)
         names.structural.update(program.structural)
         constants = (name for name, variable in names.variables.items() if variable.role == "const")
         for variable in ancestry(names.variables, constants):
@@ -174,6 +176,8 @@ class Scope:
     blanks: Blanks | None = None
     width: Shape = ()
     """The shape of a `?`, a `linear` or a network that stands here."""
+    kind: Kind = "real"
+    """That of the variable whose mechanism this is, if it is written."""
     relative: bool = False
     """The values here are logits of labels."""
 

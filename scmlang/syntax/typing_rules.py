@@ -9,7 +9,7 @@ from scmlang import limits
 from scmlang.errors import did_you_mean, listing
 from scmlang.ir import build
 from scmlang.ir.functions import FUNCTIONS
-from scmlang.ir.nodes import Call, Cast, Const, Dist, Draw, Expr, Match, Noise, Ref, Select, Undefined, outcomes
+from scmlang.ir.nodes import Call, Cast, Const, Dist, Draw, Expr, Match, Net, Noise, Ref, Select, Undefined, outcomes
 from scmlang.ir.printer import show_label, show_number, show_type
 from scmlang.ir.signatures import is_vector_argument
 from scmlang.ir.types import BOOL, Shape, Type, common_shape, join, labelled
@@ -137,6 +137,8 @@ def noise_by_component(node: Expr, shape: Shape) -> Expr:
             shapes[0] = ()
         case Select() | Match():
             shapes[: -len(node.branches)] = [()] * (len(node.args) - len(node.branches))
+        case Net():
+            shapes = [()] * len(node.args)
         case Call() if not FUNCTIONS[node.function].elementwise:
             shapes = [()] * len(node.args)
     return build.with_args(node, [noise_by_component(arg, own) for arg, own in zip(node.args, shapes, strict=True)])

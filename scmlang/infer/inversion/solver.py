@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from scmlang.errors import Unanswerable
 from scmlang.families.composite import Window
+from scmlang.infer.inversion.amortised import decoded, encode
 from scmlang.infer.inversion.intervals import Bounds, Narrower
 from scmlang.infer.inversion.lifting import Lifter
 from scmlang.infer.inversion.pivot import NotSymbolic, Pivot
@@ -56,14 +57,14 @@ class Solver:
         self.orders: list[Expr] = []
         """Each is 1 where a fact took a density, and a fraction where one needed the tolerance."""
         self.coins: dict[Noise, int] = {}
-        self.searches_each_draw = False
+        self.searches_each_draw = self.is_amortised = False
         self._flat_is_final = False
         self._events: deque[tuple[Fact, Expr, Expr, Expr]] = deque()
         self._fact: Fact
 
     def solve(self, facts: Sequence[Fact]) -> None:
         # Points go first: an interval for a noise that a point then fixes would be wasted.
-        for fact in facts:
+        for fact in self._beyond_encoders(facts):
             self._turn_to(fact)
             if fact.value is None or fact.value.type.discrete:
                 self._events.append((fact, fact.subject, fact.value or TRUE, TRUE))
@@ -73,6 +74,17 @@ class Solver:
             fact, *event = self._events.popleft()
             self._turn_to(fact)
             self._require(*event)
+
+    def _beyond_encoders(self, facts: Sequence[Fact]) -> list[Fact]:
+        """Solves those that give the whole of a VAE's value."""
+        taken: set[int] = set()
+        for decoder, own in decoded(self.network, facts):
+            self._turn_to(own[0])
+            self._weigh(encode(self.network, decoder, own), TRUE)
+            self.orders.append(algebra.node(len(own)))
+            self.is_amortised = True
+            taken.update(map(id, own))
+        return [fact for fact in facts if id(fact) not in taken]
 
     def _turn_to(self, fact: Fact) -> None:
         self._fact = fact

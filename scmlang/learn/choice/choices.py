@@ -30,13 +30,16 @@ class Choices:
         variables: Variables,
         observations: Observations,
         unordered: Collection[str],
+        given: Collection[str],
         settings: Settings,
     ) -> None:
-        """`variables` are the program's, with arrays taken apart."""
+        """`variables` are the program's, with arrays taken apart. The `given` ones get no mechanism."""
         self.program, self.variables, self.unordered, self.settings = program, variables, unordered, settings
         visible = [each for each in program.variables.values() if each.visible]
         self.owners = {name: each for each in visible for name in columns(each.name, each.type)}
-        self.bare = [name for name, each in variables.items() if each.body is None]
+        self.bare = [
+            name for name, each in variables.items() if each.body is None and self.owners[name].name not in given
+        ]
         self.trials: dict[str, Trial] = {}
         self.targets = {name: self._target(name, observations) for name in self.bare if name in observations.columns}
         for name in (each for each in self.bare if each not in self.targets):

@@ -64,7 +64,7 @@ class Search(NamedTuple):
             slot = Slot(bench.by_cell("?"), "by table")
             return best if is_saturated else self._tried(best, slot, -1.0 if counts.min() >= 30 else 0.5)
         if further := self.screens.further_terms(best.trial, self.positions):
-            return self._tried(best, linear([*bench.terms, *further], "linear with further terms"))
+            return self._tried(best, linear([*bench.terms, *further], "linear with further terms"), 0)
         return best
 
     def with_networks(self, best: Found, *, eager: bool = True) -> Found:
@@ -74,7 +74,9 @@ class Search(NamedTuple):
         if bench.plain or not bench.parents or rows < _LEAST_FOR_KERNEL or (counts is not None and counts.min() >= 3):
             return best
         chance = screens.surprise(best.trial, self.positions, screens.wiggles)
-        if chance < (0.005 if eager else 1e-4) or (eager and rows <= _FEW_ROWS and chance < 0.3):
+        if chance < (0.005 if eager else 1e-4) or (
+            eager and rows <= _FEW_ROWS and (chance < 0.3 or "further" in best.slot.about)
+        ):
             best = self._tried(best, network("kernel", bench), 0.5)
             if eager and rows >= _LEAST_FOR_MLP and len(screens.parents) > 2 and self._has_more(best.trial):
                 best = self._tried(best, network("mlp", bench), 2.0)

@@ -99,6 +99,8 @@ class Screens:
         terms = self.second_order
         if not terms:
             return []
+        # A few terms are cheap to miss, as a kernel can stand in. Among many inputs it cannot.
+        level = (0.005 if len(self.parents) <= 4 else 0.1) / len(terms)
         owner = torch.repeat_interleave(torch.tensor([each.shape[1] for each in terms.values()]))
         whole, texts, picked = torch.cat(list(terms.values()), dim=1), list(terms), list[str]()
         states = [
@@ -111,8 +113,8 @@ class Screens:
                 sizes.index_add_(0, owner, (pull @ columns).square() / spread.clamp(min=1e-300))
                 degrees.index_add_(0, owner, (spread > 0).double())
             chances = torch.special.gammaincc(degrees.clamp(min=1) / 2, sizes / 2)
-            best = int((sizes / degrees.clamp(min=1)).masked_fill(chances > 0.005 / len(terms), 0).argmax())
-            if chances[best] > 0.005 / len(terms):
+            best = int((sizes / degrees.clamp(min=1)).masked_fill(chances > level, 0).argmax())
+            if chances[best] > level:
                 break
             picked.append(texts[best])
             for at, (pull, columns) in enumerate(states):

@@ -95,9 +95,9 @@ class Evaluation:
         plots.plot_evaluation(self, str(path))
 
 
-def _ready(program: Program, observations: Observations) -> Variables | None:
+def _ready(program: Program, observations: Observations, settings: Settings) -> Variables | None:
     """The variables, if none needs fitting. A measured root needs no mechanism."""
-    variables = ready_to_run(program)
+    variables = ready_to_run(program, settings.externs)
     bare = [each for each in variables.values() if each.body is None]
     if any(
         each.inputs or each.unfitted or columns(each.name, each.type)[0] not in observations.columns for each in bare
@@ -110,7 +110,7 @@ def _ready(program: Program, observations: Observations) -> Variables | None:
 def _folds(
     prepared: Prepared, rows: Observations, settings: Settings
 ) -> tuple[str, Iterator[tuple[Variables, Observations]]]:
-    if variables := _ready(prepared.program, rows):
+    if variables := _ready(prepared.program, rows, settings):
         some = rows.as_units(_MOST_SCORED)
         return f"scored on {some.count:,} rows, which are held out unless the model was fitted to them", iter(
             [(variables, some)]

@@ -1,0 +1,1 @@
+"""Mechanisms that are trained by gradient descent, with their arrays whole."""

@@ -1,0 +1,272 @@
+"""Deep mechanisms, trained in groups that share modules or hidden values."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from scmlang.compile.callees import bound_body, fresh_modules
+from scmlang.compile.evaluator import Evaluator
+from scmlang.compile.modules import starting_parameters
+from scmlang.compile.operations import as_number
+from scmlang.errors import EvidenceError
+from scmlang.infer import parallel
+from scmlang.infer.sampling import device_named
+from scmlang.ir import build
+from scmlang.ir.fold import fold
+from scmlang.ir.nodes import Const, Expr, Learned, Net, Noise, Ref, walk
+from scmlang.ir.program import Variable, Variables, ancestry
+from scmlang.ir.tabulate import tabulate
+from scmlang.ir.types import columns
+from scmlang.learn.deep.division import is_measured
+from scmlang.learn.deep.objective import DeepObjective, Given, Step, centred, constants_of
+from scmlang.learn.deep.oracle import Outcome, oracle_loss
+from scmlang.learn.deep.scaling import Rescaled, Scaler, uncentred
+from scmlang.learn.estimation import Settings
+from scmlang.learn.gaps.pattern import any_of
+from scmlang.learn.observations import Observations, evenly, generator, reals, zeros
+from scmlang.learn.structure import joined
+from scmlang.learn.training import Epoch, train
+from scmlang.nets import Callee
+from scmlang.nets.blank import Blank, blanks_in
+from scmlang.nets.extern import Extern
+from scmlang.nets.vae import WARM_UP, Vae
+
+_ROWS_TO_SCALE = 4096
+_LARGE = 50_000
+"""From so many weights on, a step is worth splitting among the cores, and takes a lower rate."""
+
+
+def groups_of(variables: Variables, deep: Collection[str], data: Observations) -> list[list[str]]:
+    """Each in causal order, with the other mechanisms that a hidden value ties to its deep ones."""
+    measured = [name for name, each in variables.items() if each.visible and is_measured(each, data)]
+    order = [each for each in ancestry(variables, measured) if each.visible and each.body]
+    hidden = {each.name for each in order if not all(map(data.is_whole, columns(each.name, each.type)))}
+
+    def ties(variable: Variable) -> list[str]:
+        own = [name for name in (variable.name, *variable.reads) if name in hidden or variables[name].role == "param"]
+        return own + [node.key for node in variable.learned]
+
+    return [group for group in joined({each.name: ties(each) for each in order}) if any(name in deep for name in group)]
+
+
+class Group:
+    def __init__(
+        self,
+        variables: Variables,
+        names: Sequence[str],
+        data: Observations,
+        values: Mapping[str, Const],
+        nets: Mapping[str, Callee],
+        settings: Settings,
+    ) -> None:
+        """`values` and `nets` are those that are fitted already, and the externs."""
+        self.variables, self.names, self.settings, self.data = variables, names, settings, data
+        self.history: list[Epoch] = []
+        self.modules: dict[str, Callee] = {}
+        self._fresh: set[str] = set()
+        self._is_training = True
+        self._constants, self.random = constants_of(variables), generator(settings.seed)
+        for name in names:
+            self._add_modules(variables[name], values, nets)
+        read = dict.fromkeys(each for name in names for each in (name, *variables[name].reads))
+        self.params = {name: self.modules[name] for name in read if variables[name].role == "param"}
+        self.columns = {name: self._whole(variables[name]) for name in read if is_measured(variables[name], data)}
+        # An input has no mechanism to fill it in.
+        inputs = (own.isnan().reshape(len(own), -1).any(1) for name, own in self.columns.items() if name not in names)
+        self.rows = (~any_of(inputs)).expand(data.count).nonzero()[:, 0]
+        self.scalers = self._scaled()
+
+    def _add_modules(self, variable: Variable, values: Mapping[str, Const], nets: Mapping[str, Callee]) -> None:
+        self.modules |= {node.key: nets[node.key] for node in variable.learned if node.key in nets}
+        fresh, starts = fresh_modules(variable, self.modules, self.settings.seed), starting_parameters(self.variables)
+        for param in (self.variables[name] for name in variable.reads if self.variables[name].role == "param"):
+            if param.name not in self.modules:
+                as_blanks = build.substitute(
+                    variable.body or param.ref, {param.name: Learned(param.type, (), param.name)}
+                )
+                link = "log" if param.type.kind == "positive" else blanks_in(as_blanks)[param.name].link
+                fresh[param.name] = Blank(param.type.shape, link)
+        for key, module in fresh.items():
+            start = reals(values[key].values).reshape(values[key].type.shape) if key in values else starts.get(key)
+            if isinstance(module, Blank) and start is not None:
+                module.free.data.zero_()
+                module.start_at(start.detach())
+            else:
+                self._fresh.add(key)
+        self.modules |= fresh
+
+    def _whole(self, variable: Variable) -> Tensor:
+        none = zeros(self.data.count) + math.nan
+        parts = [self.data.columns.get(name, none) for name in columns(variable.name, variable.type)]
+        return torch.stack(parts, dim=1).reshape(-1, *variable.type.shape)
+
+    def _given(self, name: str, device: torch.device) -> Given:
+        variable, values = self.variables[name], self.columns[name].to(device)
+        intervened = self.data.intervened.get(columns(name, variable.type)[0])
+        return Given.of(
+            values, None if intervened is None else intervened.to(device).reshape(-1, *(1,) * len(variable.type.shape))
+        )
+
+    def _scaled(self) -> dict[str, Scaler]:
+        """In causal order, as a network's inputs may come from others."""
+        rows, cpu = self.rows[evenly(len(self.rows), _ROWS_TO_SCALE)], torch.device("cpu")
+        data = {
+            name: Given(*(each if each is None else each[rows] for each in self._given(name, cpu)))
+            for name in self.columns
+        }  # type: ignore[arg-type]
+        block, scalers = DeepObjective([], data, {}).block(slice(None), 1, self.random), {}
+
+        def value_of(node: Expr) -> Tensor:
+            block.values.update({name: each() for name, each in self.params.items()})
+            own = tabulate(fold(bound_body(node, self.modules, {}), self._constants))
+            return as_number(
+                Evaluator(block.batch, cpu, block.noise, {}, block.values, variable=block.variable).value(own)
+            ).expand(block.batch + node.type.shape)
+
+        def is_data(node: Expr) -> bool:
+            moving = (each for each in walk(node) if isinstance(each, Learned | Net | Noise | Ref))
+            return all(isinstance(each, Ref) and (each.name in data or each.name in self._constants) for each in moving)
+
+        self._set_mode(training=False)
+        for name in self.names:
+            block.variable = variable = self.variables[name]
+            observed = self.columns[name][self.rows] if name in data else None
+            scalers[name] = Scaler(variable, observed, self.modules, self._fresh, value_of, is_data)
+            if name not in data and variable.body:
+                block.values[name] = value_of(centred(variable.body, scalers[name].means)).expand(
+                    block.batch + variable.type.shape
+                )
+        return scalers
+
+    def _set_mode(self, *, training: bool) -> None:
+        """An extern that is not being trained keeps its batch statistics, and has no dropout."""
+        for module in self.modules.values() if training != self._is_training else ():
+            module.train(training and any(each.requires_grad for each in module.parameters()))
+        self._is_training = training
+
+    @property
+    def has_externs(self) -> bool:
+        return any(isinstance(each, Extern) for each in self.modules.values())
+
+    def train(self, outcomes: Sequence[Outcome], *, alone: bool) -> Group:
+        settings, device, modules = self.settings, device_named(self.settings.training.device), self.modules.values()
+        for module in modules:
+            module.to(device)
+            for parameter in () if isinstance(module, Extern | Blank) else module.parameters():
+                parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+        variables = [self.variables[name] for name in self.names]
+        steps = [
+            Step(
+                replace(each, body=centred(each.body or each.ref, self.scalers[each.name].means)),
+                self.modules,
+                self._constants,
+            )
+            for each in variables
+        ]
+        objective = DeepObjective(steps, {name: self._given(name, device) for name in self.columns}, self.params)
+        weights, rows = self.data.weights, self.rows.to(device)
+        weights = None if weights is None else (weights / weights.mean()).to(device)
+        outcomes = [each._replace(values=each.values.to(device)) for each in outcomes if each.variable in self.names]
+
+        def loss(batch: Tensor, progress: float | None) -> Tensor:
+            own, is_training = rows[batch.to(device)], progress is not None
+            self._set_mode(training=is_training)
+            # The same noise at each check keeps chance out of the choice of when to stop.
+            losses = objective.loss(own, progress, self.random if is_training else generator(0)).by_row
+            for each in outcomes if is_training else ():
+                losses = losses + settings.training.oracle_weight * oracle_loss(objective, each, own, self.random)
+            return losses.mean() if weights is None else losses @ weights[own] / len(own)
+
+        moving = {each: self._pace(module) for module in modules for each in module.parameters() if each.requires_grad}
+        is_large, has_vae = (
+            sum(each.numel() for each in moving) > _LARGE,
+            any(isinstance(each, Vae) for each in modules),
+        )
+        title = ", ".join(self.names[:3])
+        with contextlib.ExitStack() as stack:
+            if alone and (is_large or self.has_externs):
+                stack.enter_context(parallel.on_all_cores())
+            if self.has_externs:
+                # Dropout draws from the caller's own generator.
+                stack.enter_context(torch.random.fork_rng([device] * (device.type == "cuda")))
+                torch.default_generator.manual_seed(settings.seed % 2**63)
+            if moving:
+                self.history = train(
+                    loss,
+                    moving,
+                    torch.arange(len(rows)),
+                    settings.training,
+                    self.random,
+                    steps=4000 if has_vae else 2500,
+                    warm_up=WARM_UP * has_vae,
+                    also_kept=[each for module in modules if isinstance(module, Extern) for each in module.buffers()],
+                    report=lambda share: settings.progress(f"training {title}", round(100 * share), 100),
+                ).history
+        self._set_mode(training=False)
+        self._require_possible(objective, rows)
+        return self
+
+    @staticmethod
+    def _pace(module: Callee) -> float:
+        """Its share of the learning rate."""
+        if isinstance(module, Extern):
+            return 0.3
+        return (
+            2.0
+            if isinstance(module, Blank)
+            else 0.25
+            if sum(each.numel() for each in module.parameters()) > _LARGE
+            else 1.0
+        )
+
+    def _require_possible(self, objective: DeepObjective, rows: Tensor) -> None:
+        for some in rows.split(1024):
+            losses, block = objective.loss(some, None, generator(0))
+            if objective.particles == 1:
+                block.raise_fault()
+            if (bad := ~(losses < 9e3 * max(each.type.size for each in objective.steps))).any():
+                row = self.data.label(int(some[bad.byte().argmax()]))
+                raise EvidenceError(
+                    f"{row}: the mechanism of `{self.names[-1]}` cannot give this row, even once trained"
+                )
+            for step in (each for each in objective.steps if each.name in self.columns and not each.variable.noises):
+                given = objective.data[step.name].at(some)
+                gaps = (as_number(block.assign(step.variable)) - given.values).abs() * (
+                    1 if given.counts is None else given.counts
+                )
+                if (
+                    off := (gaps > self.settings.tolerance * given.values.abs().clamp(min=1))
+                    .reshape(-1, len(some), step.type.size)
+                    .any(2)
+                    .any(0)
+                ).any():
+                    raise EvidenceError(
+                        f"{self.data.label(int(some[off.byte().argmax()]))}: `{step.name}` does not obey its equation, even "
+                        "once trained. Give it noise, as in `+ Normal(0, ?)`"
+                    )
+
+    def rows_of(self, name: str) -> int:
+        """How many rows its mechanism learnt from."""
+        used = torch.zeros(self.data.count, dtype=torch.bool).index_fill_(0, self.rows, True)
+        counts = self._given(name, used.device).counts if name in self.columns else None
+        return self.data.tally(used if counts is None else used & counts.reshape(len(used), -1).any(1))
+
+    def numbers(self) -> tuple[dict[str, Const], dict[str, Callee]]:
+        values, nets = {}, dict[str, Callee]()
+        for key, module in self.modules.items():
+            module.to("cpu", None if isinstance(module, Extern) else torch.float64)
+            if isinstance(module, Blank):
+                values[key] = module().detach()
+            else:
+                nets[key] = module.settled() if isinstance(module, Rescaled) else module
+        uncentred(values, self.scalers)
+        return {
+            key: build.array([float(f"{each:.10g}") for each in own.flatten().tolist()], tuple(own.shape))
+            for key, own in values.items()
+        }, nets
