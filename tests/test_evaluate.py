@@ -82,3 +82,11 @@ def test_the_command_prints_plots_and_gives_json(cli, write, rows, tmp_path):
     assert "Calibration" in (tmp_path / "p.svg").read_text()
     assert json.loads(cli("evaluate", model, data, "--json").out)["missing_edges"][0]["first"] == "g"
     assert "no measured variable `tt`" in cli("evaluate", model, data, "--treatment", "tt").err
+
+
+def test_cells_missing_at_random_do_not_condemn_a_true_model():
+    truth = scmlang.loads("x ~ Normal(0, 1)\nb ~ Normal(0, 1)\nc ~ Normal(x + b, 0.5)\nlost ~ Bernoulli(logit=2 * c)")
+    frame = truth.sample(2000, seed=0)
+    evaluation = scmlang.loads("x, b\nc(x, b)").evaluate(frame.assign(x=frame.x.mask(frame.lost == 1)))
+    assert not (evaluation.failed or evaluation.miscalibrated)
+    assert "biased sample" in evaluation.notes[0]

@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
+from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import scmlang
 from scmlang import EvidenceError, FitWarning, ModelError, ScmError, Unanswerable
@@ -160,6 +161,61 @@ def test_a_censored_equation_is_a_tobit_model():
     np.testing.assert_allclose(table(fitted, "y").estimate, [-1, 2, 1], atol=0.08)
 
 
+@pytest.mark.parametrize(
+    ("mechanism", "peer"),
+    [
+        ("b = linear(x) + Normal(0, 1) > 0", smf.probit),
+        ("latent s ~ Normal(linear(x), 1)\nb = s > 0", smf.probit),
+        ("b = if 0 < linear(x) + Logistic(0, 1) then 1 else 0", smf.logit),
+        ("b = Uniform(0, 1) < sigmoid(linear(x))", smf.logit),
+    ],
+)
+def test_a_threshold_on_a_noisy_value_is_a_probit_or_a_logit(rows, mechanism, peer):
+    ours, theirs = fit(f"x ~ Normal(50, 10)\n{mechanism}", rows).report.coefficients, peer("b ~ x", rows).fit(disp=0)
+    np.testing.assert_allclose(ours.estimate, theirs.params, rtol=1e-5)
+    np.testing.assert_allclose(ours.stderr, theirs.bse, rtol=1e-4)
+
+
+def test_an_ordinal_probit_matches_statsmodels(rows):
+    grades = pd.cut(rows.y, [-99, 2, 3.5, 99], labels=["low", "mid", "high"])
+    text = "param a\nparam b\nx\nlatent s ~ Normal(? * x, 1)\nm: {low, mid, high} = if s < a then low else if s < b then mid else high"
+    theirs = OrderedModel(grades, rows[["x"]]).fit(method="newton", disp=0)
+    ours = fit(text, rows.assign(m=grades)).report.coefficients.estimate
+    np.testing.assert_allclose([ours["s"].iloc[0], ours["a"].iloc[0]], theirs.params[:2], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("x ~ Normal(0, 1)\nlatent s ~ Normal({} + {} * x, {})\ny = max(0, s)", [1, 2, 1]),
+        (
+            "a ~ Bernoulli(0.5)\nc ~ Uniform(0, 8)\nlatent T ~ Weibull(shape={}, scale=exp({} + {} * a))\n"
+            "time = min(T, c)\nevent = T <= c",
+            [1.5, 2, 0.7],
+        ),
+        ("a ~ Bernoulli(0.5)\ny = Bernoulli({}) or (a and Bernoulli({}))", [0.2, 0.5]),
+        ("x ~ Normal(0, 1)\ny = Bernoulli({}) * Poisson(exp({} + {} * x))", [0.7, 1, 0.5]),
+        ("x ~ Normal(0, 1)\ny = Bernoulli(logit={} * x) * LogNormal({}, {})", [1, 2, 0.5]),
+        ("x ~ Normal(50, 10)\ny ~ Normal({} + {} * max(0, x - {}), {})", [0, 0.3, 57, 1]),
+    ],
+)
+def test_equations_with_kinks_and_several_draws_recover_their_numbers(text, values):
+    frame = scmlang.loads(text.format(*values)).sample(2500, seed=0).drop(columns=["s", "T"], errors="ignore")
+    found = fit(text.replace("{}", "?"), frame).report.coefficients
+    assert (np.abs(found.estimate - values) < 3 * found.stderr).all()
+    assert (found.stderr < 0.1 * np.maximum(values, 1)).all()
+
+
+def test_a_redundant_scale_is_undetermined_but_its_effect_is_not(rows):
+    with pytest.warns(FitWarning, match="do not determine"):
+        fit("x, t\ny ~ Normal(? * exp(linear(t)) + ? * x, ?)", rows.assign(y=rows.y + 9))
+    answers = [
+        scmlang.loads(f"x, t\ny ~ Normal({mean}, ?)").query("E(y{t = 1} - y{t = 0})", fit=rows.assign(y=rows.y + 9))
+        for mean in ("? * exp(linear(t)) + ? * x", "linear(x, t)")
+    ]
+    assert answers[0].interval == pytest.approx(answers[1].interval, abs=0.01)
+
+
 def test_a_shared_param_learns_from_every_mechanism():
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=300)})
@@ -287,6 +343,8 @@ def test_an_empty_cell_of_a_table_is_named(rows):
         ("x\ny ~ Normal(linear(x), ?)", {"y": lambda own: 2 * own.x}, ModelError, "fits its column exactly"),
         ("y ~ Poisson(?)", {}, ScmError, "row 0, column `y`: the value must be a whole number"),
         ("k ~ Binomial(2, ?)", {}, ScmError, r"row \d+"),
+        ("x\ny ~ Normal(? * x^?, ?)", {"x": lambda own: own.x - 50}, Unanswerable, "did not converge"),
+        ("x\ny(x)", {"y": lambda own: own.y.mask(own.index == 3, 1e200)}, ScmError, "`y`"),
         ("y ~ Normal(0, 1)", {}, ScmError, "nothing to fit"),
         ("x\nlatent u ~ Normal(?, 1)", {}, ModelError, "no column depends on `u`"),
         ("x\ny ~ Normal(linear(x), ?)", {"x": np.nan}, ScmError, "column `x` .* is empty"),
@@ -318,6 +376,7 @@ def test_what_cannot_be_fitted_is_named(rows, text, changes, error, message):
     [
         ({"weights": "y"}, "a weight must be a number, 0 or more"),
         ({"weights": "poss"}, "nearest is `pos`"),
+        ({"weights": [1, 2]}, "the name of a column, not list"),
         ({"weights": "x"}, "name of their own"),
         ({"interventions": "g"}, "row 0, column `g`: `c` is no variable or intervention"),
     ],

@@ -303,7 +303,7 @@ def test_means_are_given_the_parents_drawn():
     model, x = scmlang.loads(text), torch.tensor([-9.0, 9.0], dtype=torch.float64, requires_grad=True)
     means = model({"x": x}, output="mean", seed=0)
     torch.testing.assert_close(means["b"], torch.sigmoid(x))
-    np.testing.assert_allclose(means["s"], [[1, 0], [0.2, 0.8]])
+    np.testing.assert_allclose(means["s"].detach(), [[1, 0], [0.2, 0.8]])
     assert means["v"].tolist() == [[-8.5, -8.5], [9.5, 9.5]]
     assert means["b"].requires_grad
     with pytest.raises(scmlang.ModelError, match="the mean of `y` has no formula"):

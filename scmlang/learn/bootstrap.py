@@ -19,7 +19,7 @@ from scmlang.infer.questions import Answer, Questions
 from scmlang.infer.scene import with_values
 from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
-from scmlang.ir.program import Query, Setting, Variables
+from scmlang.ir.program import Expectation, Query, Setting, Variables
 from scmlang.learn.fitting import Fitting
 from scmlang.learn.learner import move
 from scmlang.learn.observations import generator, normals, reals
@@ -96,7 +96,8 @@ class Bootstrap:
         centre, errors = self._once()
         undetermined = self._undetermined(centre, errors)
         replicates = np.full((1, len(answers)), np.nan) if undetermined.all() else self._replicates()
-        found = []
+        means = (row.value for query in self.queries for row in query.rows)
+        is_chance, found = [isinstance(each, Expectation) and each.args[0].type.kind == "bool" for each in means], []
         for at, answer in enumerate(answers):
             if undetermined[at]:
                 nothing = {"value": math.nan, "stderr": math.nan, "interval": (-math.inf, math.inf)}
@@ -105,7 +106,7 @@ class Bootstrap:
             own = replicates[:, at][np.isfinite(replicates[:, at])]
             if len(own) < 0.9 * len(replicates):
                 raise Unanswerable(f"{answer.title} has no interval: under data like these, it often has no value")
-            ends = _ends(own + (answer.value - centre[at]), answer.value, answer.stderr)
+            ends = _ends(own + (answer.value - centre[at]), answer.value, answer.stderr, is_chance[at])
             found.append(replace(answer, interval=ends))
         return found
 
@@ -152,7 +153,7 @@ class Bootstrap:
                 return np.max(found, axis=0)
 
             usual = changes(uncertainty.visible) if uncertainty.visible.numel() else 0
-            found |= changes(uncertainty.flat) > 0.01 * usual + 3 * errors + 1e-12 * (1 + np.abs(centre))
+            found |= changes(uncertainty.flat) > uncertainty.slight * usual + 3 * errors + 1e-12 * (1 + np.abs(centre))
             # A latent's labels and sign are arbitrary, and a question about one takes them as they are.
             for rival in () if self._reads_latent() else uncertainty.rivals:
                 with self._moving() as put:
@@ -173,7 +174,7 @@ def _balanced(count: int, dimensions: int, random: torch.Generator) -> Tensor:
     return torch.cat([half, -half])
 
 
-def _ends(replicates: Array, value: float, stderr: float) -> tuple[float, float]:
+def _ends(replicates: Array, value: float, stderr: float, bounded: bool) -> tuple[float, float]:
     """Percentiles, read off a smooth curve through all the replicates where one fits them."""
     ordered = np.sort(replicates)
     scores = torch.special.ndtri((torch.arange(len(ordered)).double() + 0.5) / len(ordered)).numpy()
@@ -182,4 +183,8 @@ def _ends(replicates: Array, value: float, stderr: float) -> tuple[float, float]
     ends = curve(np.array([-_Z, _Z])) if is_smooth else np.quantile(ordered, [0.025, 0.975], method="hazen")
     low, high = np.clip(ends, ordered[0], ordered[-1])
     simulation = _Z * stderr if math.isfinite(stderr) else 0.0
-    return value - math.hypot(max(value - low, 0), simulation), value + math.hypot(max(high - value, 0), simulation)
+    low, high = (
+        value - math.hypot(max(value - low, 0), simulation),
+        value + math.hypot(max(high - value, 0), simulation),
+    )
+    return (max(low, 0.0), min(high, 1.0)) if bounded else (low, high)

@@ -12,6 +12,7 @@ from scmlang.learn.gaps.pattern import any_of, is_equation
 from scmlang.learn.learner import Finding, Learner
 from scmlang.learn.learners import learner_for
 from scmlang.learn.observations import Observations, zeros
+from scmlang.learn.structure import degree
 
 _PASSES = 4
 
@@ -45,14 +46,10 @@ def _solved(variable: Variable, variables: Variables, observations: Observations
         type_ = variables[wanted].type
         if wanted == name:
             found = _values(learner, name, parents, len(rows))
-        elif is_equation(variable) and not type_.labels:
-            target = observations.columns[name][rows]
-            one, two, five = (
-                _values(learner, name, parents | {wanted: zeros(len(rows)) + at}, len(rows)) for at in (1, 2, 5)
-            )
-            found = 1 + (target - one) / (two - one)
-            is_line = (five - one - 4 * (two - one)).abs() <= 1e-9 * (five - one).abs()
-            found = (found.round() if type_.discrete else found).masked_fill(~is_line | found.isinf(), torch.nan)
+        elif variable.body and is_equation(variable) and not type_.labels and degree(variable.body, [wanted]) == 1:
+            start, end = (_values(learner, name, parents | {wanted: zeros(len(rows)) + at}, len(rows)) for at in (0, 1))
+            found = (observations.columns[name][rows] - start) / (end - start)
+            found = (found.round() if type_.discrete else found).masked_fill(found.isinf(), torch.nan)
         else:
             continue
         if not found.isnan().all():
@@ -72,7 +69,10 @@ def unused_cells(variable: Variable, variables: Variables, observations: Observa
         )
         raise ModelError.at(variable.span, message, "add noise to it, as in `+ Normal(0, ?)`")
     rows = int((any_of(map(observations.unknown, lacking)) & ~observations.unknown(variable.name)).sum())
-    text = f"In {rows:,} rows, `{variable.title}` has a value, but that was not used to fill in its missing parents."
+    text = (
+        f"In {rows:,} rows, `{variable.title}` has a value, but that was not used to fill in its missing parents. "
+        "The fit is biased if that value decided what is missing."
+    )
     return [Finding("unused", variable.name, text)] if rows else []
 
 

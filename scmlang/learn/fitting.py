@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import nn
 
 from scmlang.compile.callees import as_stored, extern_modules
-from scmlang.errors import ModelError, listing
+from scmlang.errors import ModelError
 from scmlang.families.elementwise import lazy
 from scmlang.formats.models import with_numbers
 from scmlang.infer import parallel
@@ -32,7 +32,9 @@ from scmlang.learn.unknowns import titles_in
 from scmlang.nets import Callee
 from scmlang.syntax.editing import Editor
 
-SIMULATION_ONLY = "The error is simulation error only. For the uncertainty that the data leave, use `query --fit`."
+SIMULATION_ONLY = (
+    "The error is simulation error only. For the data's uncertainty, use `query --fit` on the unfitted model."
+)
 
 
 class Fitting:
@@ -157,8 +159,12 @@ class Fitting:
     @lazy
     def findings(self) -> list[Finding]:
         found = [*self.estimation.findings, *(own for each in self.uncertainties for own in each.findings)]
-        if self.solution.dependent:
-            pairs = listing((f"`{one}` and `{other}`" for one, other in self.solution.dependent), 6, "; ")
+        if self.data.are_counts and self.data.total > 20 * self.data.count > 2000:
+            text = "The weights are whole, so they count rows. If they are a survey's, divide them by their mean."
+            found.append(Finding("counts", "", text))
+        if dependent := self.solution.dependent:
+            pairs = "; ".join(f"`{one}` and `{other}`" for one, other in dependent[:5])
+            pairs += f"; and {len(dependent) - 5:,} more pairs" * (len(dependent) > 5)
             text = (
                 f"The graph takes these roots as independent, but in the data they are not: {pairs}. "
                 "Join them by an edge, or use `query --fit`, which takes the roots from the rows."
@@ -183,7 +189,7 @@ class Fitting:
         }
         remarks = [
             SIMULATION_ONLY,
-            *(each.text for each in self.findings if each.kind in ("undetermined", "collinear")),
+            *(each.text for each in self.findings if each.kind in ("undetermined", "collinear", "no rows")),
         ]
         stored = {key: as_stored(nodes[key], net) for key, net in nets.items() if key in nodes}
         return with_numbers(self.template, values, {key: each for key, each in stored.items() if each.arrays}, remarks)

@@ -20,7 +20,7 @@ AllCases = Mapping[str, Cases]
 class Finding(NamedTuple):
     """Something about a fit that its user has to know."""
 
-    kind: Literal["collinear", "separation", "undetermined", "no rows", "dependent roots", "unused"]
+    kind: Literal["collinear", "separation", "undetermined", "no rows", "dependent roots", "unused", "counts"]
     variable: str
     text: str
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from scmlang.infer.inversion.solver import Solver
 from scmlang.infer.network import Fact, Network
 from scmlang.infer.tally import CPU, Effort
 from scmlang.ir import algebra, build
+from scmlang.ir.expected import expected
+from scmlang.ir.fold import scalar_value
 from scmlang.ir.nodes import (
     Apply,
     Dist,
@@ -82,6 +85,8 @@ class Likelihood:
         self.observed = Supplied(variable.type, (), variable.name)
         self.coins: dict[Noise, int] = {}
         self._score: Expr | None = None
+        self.has_intervals = False
+        """Some rows' likelihood is that of an interval, whose infinite ends spoil automatic derivatives."""
         self._solved = self._network()
         self._log_likelihood = self._direct(self.body) if is_direct(self.body) else self._by_solving()
 
@@ -95,11 +100,14 @@ class Likelihood:
         return self.body.dist.family if isinstance(self.body, Draw) else None
 
     @lazy
+    def is_mixed(self) -> bool:
+        mixtures = (node for node in walk(self.tabled) if isinstance(node, Dist) and node.family == "Mixture")
+        return any(sum(not is_fixed(part) for part in each.args[1:]) > 1 for each in mixtures)
+
+    @lazy
     def has_one_peak(self) -> bool:
         """Roughly: it is a regression, for which one start is enough."""
-        mixtures = (node for node in walk(self.tabled) if isinstance(node, Dist) and node.family == "Mixture")
-        mixed = any(sum(not is_fixed(part) for part in each.args[1:]) > 1 for each in mixtures)
-        return not mixed and all(each.role != "inner" for each in self.predictors)
+        return not self.is_mixed and all(each.role != "inner" for each in self.predictors)
 
     @lazy
     def has_moving_ends(self) -> bool:
@@ -130,6 +138,7 @@ class Likelihood:
         searched = any(isinstance(node, Apply) and isinstance(node.function, RootSearch) for node in bodies)
         if (searched and self.predictors) or not solver.coins.keys() >= set(free):
             raise NoFormula(self.variable)
+        self.has_intervals = self.variable.type.discrete or scalar_value(algebra.total(solver.orders)) is None
         self.coins = {each: solver.coins[each] for each in free}
         if network.is_solved(noise) and not network.free(network.resolved(noise)):
             self._score = network.resolved(noise)
@@ -203,6 +212,14 @@ class Likelihood:
         value = self._value.run(block)[0].expand(block.batch)
         return value.masked_fill(block.faulty(), math.nan) if block.faults else value
 
+    def mean(self, values: Values, predictors: Sequence[Tensor]) -> Tensor | None:
+        """Each row's, if that has a formula."""
+        try:
+            formula = expected(replace(self.variable, body=self.body))
+        except ModelError:
+            return None
+        return _Formulas(self._network(), [formula]).run(self.block(values, predictors))[0]
+
     def raise_fault(self, values: Values, predictors: Sequence[Tensor]) -> None:
         """Raise the rule, if any, that these rows break."""
         block = self.block(values)
@@ -219,7 +236,15 @@ class Likelihood:
 class NoFormula(Unanswerable):
     def __init__(self, variable: Variable) -> None:
         message = f"`{variable.title}` has no likelihood to fit: its equation cannot be solved for its noise by formula"
-        super().__init__(str(ModelError.at(variable.span, message, "add the noise last, as in `f(x) + Normal(0, ?)`")))
+        super().__init__(
+            str(
+                ModelError.at(
+                    variable.span,
+                    message,
+                    "write it with `~` and a family, or add the noise last, as in `f(x) + Normal(0, ?)`",
+                )
+            )
+        )
 
 
 def _supplied(node: Expr) -> Expr:

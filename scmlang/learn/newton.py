@@ -132,6 +132,13 @@ def _without_derivatives(objective: Objective, outcome: Outcome) -> Outcome:
         found = minimize(
             lambda move: -objective.value(point_at(move)), simplex[0], method="Nelder-Mead", options=options
         )
+    # A point that is the only possible one along some axis was not found, but merely never left.
+    is_pinned = any(
+        objective.value(point_at(1e-3 * axis)) == objective.value(point_at(-1e-3 * axis)) == -math.inf
+        for axis in np.eye(size)
+    )
+    if is_pinned:
+        return outcome._replace(converged=False)
     converged = bool(found.success) or -found.fun - outcome.value < 0.05
     return outcome._replace(point=point_at(found.x), value=-found.fun, converged=converged, step=0 * outcome.step)
 

@@ -113,7 +113,32 @@ class Objective:
             self._latest = point.clone(), self.barrier, found
         return found
 
+    def _by_differences(self, part: Part, predictors: list[Tensor]) -> Slopes:
+        def at(*moves: tuple[int, float]) -> Tensor:
+            steps = dict(moves)
+            return self.logs(part, [each + steps.get(place, 0.0) for place, each in enumerate(predictors)])
+
+        logs, steps, first, bends = at(), list[float](), [], {}
+        for one, predictor in enumerate(predictors):
+            step = 1e-3 * (float(predictor.abs().mean()) or 1)
+            for _ in range(12):
+                up, down = at((one, step)), at((one, -step))
+                change = float(_finite(up - down).square().mean().sqrt())
+                if 3e-4 < change < 3e-3:
+                    break
+                step *= min(max(1e-3 / max(change, 1e-300), 1e-3), 30)
+            steps.append(step)
+            first.append(_finite((up - down) / (2 * step)))
+            bends[one, one] = _finite((2 * logs - up - down) / step**2)
+            for other, own in enumerate(steps[:-1]):
+                corners = sum(a * b * at((one, a * step), (other, b * own)) for a in (1, -1) for b in (1, -1))
+                bends[other, one] = _finite(torch.as_tensor(corners) / (-4 * step * own))
+        return Slopes(logs, first, bends)
+
     def _slopes(self, part: Part, predictors: list[Tensor], with_bends: bool) -> Slopes:
+        if part.likelihood.has_intervals:
+            return self._by_differences(part, predictors)
+
         def slopes(of: Tensor, against: Sequence[Tensor], again: bool) -> Sequence[Tensor | None]:
             if not (of.requires_grad and against):
                 return [None] * len(against)

@@ -55,7 +55,7 @@ class Population:
             if self.evidence
         ]
         self._gaps = [name for name in self.evidence if name in data.gaps or name in data.intervened]
-        self._few = self._merged(self._rows(None), _MOST_ROWS)
+        self._few = self._merged(self._rows(generator(0)), _MOST_ROWS)
 
     def _scarce(self, node: Expr, data: Observations) -> str | None:
         """A root with no end of values that a condition pins to one."""
@@ -73,14 +73,20 @@ class Population:
     def taken_as_given(self, variables: Variables) -> Variables:
         """A root whose every value is given needs no mechanism, unless an intervention builds on that."""
         whole = (
-            name for name in self.evidence if name in variables and name not in self._changed and name not in self._gaps
+            name
+            for name in self.evidence
+            if name in variables and name not in self._changed and name not in self._few[0].gaps
         )
         return {**variables, **{name: replace(variables[name], body=None, listed_parents=None) for name in whole}}
 
-    def _rows(self, random: torch.Generator | None) -> Observations:
+    def _rows(self, random: torch.Generator) -> Observations:
         """What an experiment set is not the root's own value."""
-        data = self.fitting.estimation.imputed(random, self._gaps) if random and self._gaps else self.fitting.data
+        data = self.fitting.estimation.imputed(random, self._gaps) if self._gaps else self.fitting.data
         own = {name: data.columns[name] for name in self.evidence}
+        types = {
+            name: self.fitting.template.variables[self.fitting.choices.owners[name].name].type for name in self._gaps
+        }
+        own |= {name: own[name].round() for name, type_ in types.items() if type_.discrete}
         own |= {name: own[name].masked_fill(mask, torch.nan) for name, mask in data.intervened.items() if name in own}
         return replace(data, columns={}, gaps=frozenset()).with_columns(own)
 

@@ -96,6 +96,9 @@ class Predictors:
         return build.weighted(parts, weights, node.span)
 
     def _predictor(self, affine: Affine, node: Expr, guard: Expr, role: Role) -> Expr:
+        for each in self.found:
+            if (each.terms, each.offset, each.guard) == (affine.terms, affine.offset, guard):
+                return each.node
         value = Supplied(REAL, (), f"\x00predictor {len(self.found)}", span=node.span)
         self.found.append(Predictor(value, affine.offset, affine.terms, guard, role))
         return value

@@ -16,7 +16,7 @@ from scmlang.ir.nodes import Const, Dist, Expr, Learned
 from scmlang.ir.printer import show_program
 from scmlang.ir.program import Program, Variable, Variables
 from scmlang.ir.types import columns
-from scmlang.learn.observations import Observations
+from scmlang.learn.observations import Observations, reals
 from scmlang.learn.sheet import Sheet, is_open
 from scmlang.syntax.checker import read_program
 from scmlang.syntax.editing import Editor, spelt_out
@@ -111,6 +111,15 @@ def _marked(observations: Observations, sheet: Sheet, program: Program) -> Obser
                 elif lacking.any() and any(target in each.inputs for each in variables.values()):
                     row = sheet.label(int(lacking.byte().argmax()))
                     raise ScmError(f"{row}: `{name}` was set by an intervention, so the row must give its value")
+                if (
+                    isinstance(value, Const)
+                    and (
+                        off := rows & ~observations.columns[name].isclose(reals(value.values[at % len(value.values)]))
+                    ).any()
+                ):
+                    raise ScmError(
+                        f"{sheet.label(int(off.byte().argmax()))}: the row is marked `{text}`, but `{name}` has another value"
+                    )
                 intervened[name] = rows | intervened.get(name, False)
     return replace(observations, intervened=intervened)
 

@@ -52,8 +52,10 @@ class Sheet:
         extras = [(weights, REAL), (interventions, Type("label")), *((name, REAL) for name in self.outcomes.values())]
         wanted = dict(variables)
         for name, type_ in extras:
+            if not isinstance(name, str | None):
+                raise ScmError(f"weights and interventions are each the name of a column, not {type(name).__name__}")
             if name is not None:
-                if not isinstance(name, str) or name in wanted:
+                if name in wanted:
                     raise ScmError(
                         f"weights, interventions and outcomes each need a column's name of their own, not `{name}`"
                     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -86,6 +87,7 @@ class Smooth(Learner):
     def centre(self, cases: AllCases) -> None:
         self.mixing = torch.eye(len(self.unknowns), dtype=torch.float64)
         self.forget_cases(wholly=False)
+        uses = Counter(term.source for each in self.likelihoods.values() for own in each.predictors for term in own.terms)
         for name, likelihood in self.likelihoods.items():
             few = cases[name].few(2048)
             for at, (predictor, columns) in enumerate(
@@ -96,7 +98,7 @@ class Smooth(Learner):
                     term.guard: place
                     for place, term in plain
                     if not term.factor.args and getattr(term.factor, "values", None) == (1,)
-                    if (self.unknowns[term.source].link, self.unknowns[term.source].uses) == ("free", 1)
+                    if self.unknowns[term.source].link == "free" and uses[term.source] == 1
                 }
                 own = self.centrings[name, at] = []
                 for place, term in plain:
@@ -250,7 +252,7 @@ class Smooth(Learner):
         few, random = self.objective({name: cases[name].few(_TO_COMPARE) for name in self.likelihoods}), generator(0)
         if not math.isfinite(few.value(points[0])):
             return points[0]
-        outcomes = [maximise_within_ends(few, point, 50, 1e-4) for point in points]
+        outcomes = [maximise_within_ends(few, point, 50, 1e-4) for point in [*points, *starts.with_knees(few, points[-1])]]
         for turn in range(_RESTARTS):
             around = points[-1] if turn % 2 == 0 else max(outcomes, key=lambda each: each.value).point
             outcomes.append(
@@ -258,7 +260,8 @@ class Smooth(Learner):
             )
         possible = [each for each in outcomes if math.isfinite(whole.value(each.point))]
         # A run that has not settled may be a component closing in on one case.
-        settled = [each for each in possible if each.converged] or possible
+        is_mixed = any(each.is_mixed for each in self.likelihoods.values())
+        settled = [each for each in possible if each.converged or not is_mixed] or possible
         best = max((each.value for each in settled), default=0.0)
         return next((each.point for each in settled if each.value > best - 0.01), points[0])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
@@ -49,12 +50,14 @@ def _merits(objective: Objective, points: Tensor) -> Tensor:
 
 
 def _landmarks(parts: Sequence[Part]) -> Tensor:
-    """Values in and around the variables' ranges."""
+    """Values in and around the variables' ranges, and in their parents', where a threshold may lie."""
     found = []
     for part in parts:
         observed = part.cases.values[part.likelihood.name]
         inside = observed.quantile(reals(range(9)) / 8)
         reach = (inside[-1] - inside[0]) * reals([0.01, 0.1, 1, 3])
+        others = itertools.islice(part.cases.values.values(), 1, 5)
+        found += [each.quantile(reals(range(1, 16)) / 16) for each in others]
         found += [inside, inside[0] - reach, inside[-1] + reach]
     return torch.cat(found)
 
@@ -86,3 +89,17 @@ def jittered(objective: Objective, point: Tensor, noise: Tensor) -> Tensor:
         if math.isfinite(objective.value(moved := objective.links.within(point + shrink * reach * noise))):
             return moved
     return point
+
+
+def with_knees(objective: Objective, point: Tensor, most: int = 6) -> list[Tensor]:
+    """Points at which something like `x - k` changes sign among the cases, as it has to for a hinge or a step to matter."""
+    found = []
+    for part in objective.parts:
+        for predictor, design in zip(part.likelihood.predictors, part.designs, strict=True):
+            slot, slope = int(design.slots[0]), float(design.columns[0, 0])
+            if predictor.role == "inner" and design.offset.ndim and len(design.slots) == 1 and slope:
+                for knee in design.offset.quantile(reals([0.5, 0.2, 0.8])):
+                    values = objective.links.values(point)
+                    values[slot] = -knee / slope
+                    found.append(objective.links.point(values))
+    return [each for each in found if math.isfinite(objective.value(each))][:most]

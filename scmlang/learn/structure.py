@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from scmlang.ir.nodes import Const, Dist, Draw, Expr, Match, Noise, Product, Ref
 from scmlang.ir.program import Variable, Variables, ancestry
 from scmlang.ir.signatures import LOCATION_FAMILIES
 from scmlang.ir.types import REAL
+from scmlang.learn.thresholds import as_categorical, noisy_side
 
 _RANK = Noise(REAL, (), "", "", False)
 _SYMMETRIC = ("Normal", "Laplace", "Logistic", "Cauchy", "StudentT")
@@ -38,6 +40,7 @@ def carried(variables: Variables, measured: Collection[str]) -> dict[str, Variab
             inlined[variable.name], sizes[variable.name] = variable.body, sum(1 for _ in walk(variable.body))
         else:
             kept[variable.name] = variable
+    _drop_indicators(kept, measured)
     readers = Counter(name for variable in kept.values() for name in variable.reads)
     for name, variable in list(kept.items()):
         private = [kept[each] for each in variable.reads if each not in measured and readers[each] == 1]
@@ -46,6 +49,29 @@ def carried(variables: Variables, measured: Collection[str]) -> dict[str, Variab
             kept[name] = replace(variable, body=build.substitute(variable.body, {smooth[-1].name: noise}))
             del kept[smooth[-1].name]
     return {each.name: each for variable in kept.values() for each in _with_one_noise(variable)}
+
+
+def _drop_indicators(kept: dict[str, Variable], measured: Collection[str]) -> None:
+    """Beside `time = min(T, c)`, an `event = T <= c` adds nothing, and would keep `T` from being solved for."""
+    equations = [each for each in kept.values() if each.body and not each.noises and each.name in measured]
+    solved = {name for each in equations if not each.type.discrete for name in each.reads if name not in measured}
+    for variable in equations:
+        if variable.type.discrete and not variable.learned and solved.intersection(variable.reads):
+            kept[variable.name] = replace(variable, body=None, listed_parents=None)
+
+
+def degree(node: Expr, names: Collection[str]) -> float:
+    """Of the expression, as a polynomial in these variables."""
+    if isinstance(node, Ref):
+        return node.name in names
+    degrees = [degree(arg, names) for arg in node.args]
+    if isinstance(node, Sum) or (isinstance(node, Select | Match) and not any(degrees[: -len(node.branches)])):
+        return max(degrees)
+    if isinstance(node, Product) and not any(
+        own and divides for own, divides in zip(degrees, node.divides, strict=True)
+    ):
+        return sum(degrees)
+    return math.inf if any(degrees) else 0
 
 
 def _require_modest(variable: Variable, terms: int) -> None:
@@ -91,6 +117,10 @@ def _with_one_noise(variable: Variable) -> Iterator[Variable]:
         terms = [each for each in smooth if isinstance(node, Sum) and each in node.args]
         return as_distribution(lift(node, (terms or smooth or draws)[-1])) if draws else node
 
+    side = noisy_side(variable.body) if variable.type.levels else None
+    if side and len(noises(side)) == 1 and isinstance(draw := as_distribution(side), Draw) and not draw.type.discrete:
+        yield replace(variable, body=as_categorical(variable.body, draw, variable.type))
+        return
     body = keep_one(variable.body)
     yield from lifted.values()
     yield replace(variable, body=body)

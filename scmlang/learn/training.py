@@ -14,6 +14,8 @@ from scmlang.errors import ScmError, Unanswerable
 
 _CHECKS = 60
 _PATIENCE = 15
+_RECENCY = 5
+"""The average covers about the last fifth of the steps."""
 _MOST_VALIDATED = 8192
 
 
@@ -84,8 +86,8 @@ def train(
     else:
         steps = round(steps * min(max(len(used) / 5000, 0.4), 3) ** 0.75)
     adam, interval, parameters = _Adam(paces), max(steps // _CHECKS, 1), [*paces, *also_kept]
-    best, kept, waited = math.inf, [each.detach().clone() for each in parameters], 0
-    history, losses, queue = list[Epoch](), list[Tensor](), used[:0]
+    best, waited, history, losses, queue = math.inf, 0, list[Epoch](), list[Tensor](), used[:0]
+    kept, average = _copies(parameters), _copies(adam.parameters)
     for step in range(1, steps + 1):
         if len(queue) < size:
             queue = used[torch.randperm(len(used), generator=random)]
@@ -95,21 +97,21 @@ def train(
         schedule = min(step / (0.02 * steps), 1) * (0.5 + 0.5 * math.cos(math.pi * step / (steps + 1)))
         adam.step(value, (settings.rate or rate) * schedule)
         losses.append(value.detach())
-        if step % interval and step < steps:
-            continue
         with torch.no_grad():
-            trained = float(torch.stack(losses).nanmean())
-            score = (
-                sum(float(loss(part, None)) * len(part) for part in held.split(2048)) / len(held)
-                if len(held)
-                else math.nan
-            )
-        history.append(Epoch(step * size / len(used), trained, score))
-        losses, waited = [], waited + 1
+            # What is judged is an average of the latest weights, which has none of their jitter.
+            torch._foreach_lerp_(average, adam.parameters, min(_RECENCY / step, 1))
+            if step % interval and step < steps:
+                continue
+            trained, latest = float(torch.stack(losses).nanmean()), _copies(adam.parameters)
+            torch._foreach_copy_(adam.parameters, average)
+            score = sum(float(loss(part, None)) * len(part) for part in held.split(2048)) / len(held) if len(held) else math.nan
+            history.append(Epoch(step * size / len(used), trained, score))
+            losses, waited = [], waited + 1
+            if step >= warm_up * steps and (score < best or (not len(held) and math.isfinite(trained))):
+                best, kept, waited = score if len(held) else trained, _copies(parameters), 0
+            torch._foreach_copy_(adam.parameters, latest)
         report(step / steps)
-        if step >= warm_up * steps and (score < best or (not len(held) and math.isfinite(trained))):
-            best, kept, waited = score if len(held) else trained, [each.detach().clone() for each in parameters], 0
-        elif waited >= _PATIENCE and math.isfinite(best) and score > best + 2 * _wobble(history):
+        if waited >= _PATIENCE and math.isfinite(best):
             break
     if not math.isfinite(best):
         raise Unanswerable("training did not converge: its loss is not a number")
@@ -119,10 +121,8 @@ def train(
     return Trained(history, held)
 
 
-def _wobble(history: Sequence[Epoch]) -> float:
-    """While the rate is high, the loss jumps about, which is no sign of overfitting."""
-    recent = torch.tensor([each.validation for each in history[-8:]], dtype=torch.float64)
-    return float(recent.diff().abs().median())
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each.detach().clone() for each in tensors]
 
 
 class _Adam:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from scmlang import limits
 from scmlang.errors import ModelError, listing
 from scmlang.families.elementwise import lazy
 from scmlang.learn.learner import AllCases, Finding, Learner
@@ -29,6 +30,8 @@ class Uncertainty(ABC):
     """Moves that no row can see, a column each, as long as those that one row could just tell."""
     visible: Tensor = zeros(0, 0)
     """The other moves, on the same scale."""
+    slight = 0.01
+    """An answer that moves less than this much along the flat moves, against the others, still has an interval."""
     rivals: Sequence[Tensor] = ()
     """Other points, far off, that fit just as well."""
     findings: Sequence[Finding] = ()
@@ -68,6 +71,10 @@ class Uncertainty(ABC):
 class OfTable(Uncertainty):
     def __init__(self, table: Table) -> None:
         self.table, self.learners, self.findings = table, [table], table.findings()
+        empty = table.empty_rows()[:, None].expand(table.free.shape)[table.free]
+        if empty.any() and len(empty) <= limits.FITTED_NUMBERS:
+            self.visible = torch.eye(len(empty), dtype=torch.float64)
+            self.flat, self.slight = self.visible[:, empty], 0.15
 
     def errors(self) -> Tensor:
         table = self.table
@@ -95,6 +102,8 @@ class OfSmooth(Uncertainty):
         self.total = sum(cases[name].total for name in learner.variables)
         information, count = learner.information(cases), len(learner.unknowns)
         self.curvature = Curvature.of(information)
+        if not all(each.has_one_peak for each in learner.likelihoods.values()):
+            self.curvature = self._without_flats(information)
         self.root, name = self.curvature.root(), next(iter(learner.variables))
         unseen = information.diagonal() == 0
         unseen[learner.links.held(learner.point)] = unseen[count:] = False
@@ -124,13 +133,30 @@ class OfSmooth(Uncertainty):
         if unseen.any():
             findings.append(
                 Finding(
-                    "no rows", name, f"In {learner.title}, no row bears on {self._titles(unseen)}, so that is a guess."
+                    "no rows",
+                    name,
+                    f"In {learner.title}, no row gives a slope for {self._titles(unseen)}, so that has no error, and may be a guess.",
                 )
             )
         if self.separated.any():
             growing = self.separated[:count] & (learner.natural(learner.point).abs() * self._reaches()[:count] > 4)
             text = f"{learner.title} has perfect separation: {self._titles(growing)} can grow without end"
             findings.append(Finding("separation", name, f"{text}, as some outcome never occurs there."))
+
+    def _without_flats(self, information: Tensor) -> Curvature:
+        """Just off its peak, a likelihood bends even along a direction that no row can see. The rows' scores do not."""
+        learner, scale = self.learner, self.curvature.scale
+        scores = torch.cat([learner.scores(name, self.cases[name].few(5000)) for name in learner.variables]) * scale
+        learner.forget_cases()
+        scatter = scores.T @ scores + torch.diag(
+            (scale == 0) + scale.square() * learner.objective(self.cases).precision
+        )
+        sizes, turn = torch.linalg.eigh(scatter)
+        seen = turn[:, sizes > 1e-11 * sizes[-1]]
+        if seen.shape[1] == len(scale) or len(scores) < 3 * len(scale):
+            return self.curvature
+        scaled = information * scale * scale[:, None] + torch.diag(scale == 0)
+        return Curvature(scale, *torch.linalg.eigh(seen @ (seen.T @ scaled @ seen) @ seen.T))
 
     def _sharpness(self, learner: Learner) -> Tensor:
         is_exact = any(each.noiseless or each.has_moving_ends for each in self.learner.likelihoods.values())

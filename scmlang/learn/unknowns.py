@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from scmlang.compile.modules import starting_parameters
 from scmlang.errors import ModelError
 from scmlang.ir import build
 from scmlang.ir.fold import fold
-from scmlang.ir.nodes import Call, Const, Dist, Expr, Learned, Match, Product, Sum, outcomes, walk
+from scmlang.ir.nodes import Call, Const, Dist, Expr, Learned, Match, Product, Select, Sum, outcomes, walk
 from scmlang.ir.printer import show, show_value
 from scmlang.ir.program import Variable, Variables, ancestry
 from scmlang.ir.scalarize import Scalars
@@ -123,6 +124,10 @@ def _titles(node: Expr, context: list[str], noun: str) -> Iterator[tuple[Learned
             pairs = zip(node.subjects, pattern, strict=True)
             case = ", ".join(f"{show(each)} = {show_value(at, each.type)}" for each, at in pairs if at is not None)
             yield from _titles(branch, [*context, case or "otherwise"], noun)
+    elif isinstance(node, Select) and len(node.branches) == 2:
+        yield from _titles(node.selector, context, "threshold")
+        for branch, case in zip(node.branches[::-1], (f"if {show(node.selector)[:40]}", "else"), strict=True):
+            yield from _titles(branch, [*context, case], noun)
     elif isinstance(node, Dist):
         for at, (name, arg) in enumerate(zip(node.names, node.args, strict=True)):
             labels = node.type.labels if node.family == "Categorical" else ()
@@ -148,7 +153,7 @@ def _titles(node: Expr, context: list[str], noun: str) -> Iterator[tuple[Learned
             yield from _titles(arg, context, "?")
     else:
         for arg in node.args:
-            yield from _titles(arg, context, "intercept" if isinstance(node, Sum) else noun)
+            yield from _titles(arg, context, "intercept" if isinstance(node, Sum) and noun != "?" else noun)
 
 
 def _term_of(node: Product | Call) -> tuple[Learned, str] | None:
@@ -158,7 +163,7 @@ def _term_of(node: Product | Call) -> tuple[Learned, str] | None:
     if not (multiplies and rest and isinstance(first, Learned)):
         return None
     text = show(rest[0] if len(rest) == 1 else build.product(rest))
-    return first, text.replace(" == ", " = ").replace('"', "")
+    return first, re.sub(r'\\(.)|"', lambda found: found[1] or "", text.replace(" == ", " = "))
 
 
 def _note_ranges(variables: Iterable[Variable], unknowns: dict[str, Unknown]) -> None:

@@ -144,9 +144,7 @@ class Layers(nn.Module):
 
     def __init__(self, sizes: Sequence[int], outputs: int) -> None:
         super().__init__()
-        self.weights = nn.ParameterList(
-            parameter(after, before) for before, after in itertools.pairwise(sizes)
-        )
+        self.weights = nn.ParameterList(parameter(after, before) for before, after in itertools.pairwise(sizes))
         self.biases = nn.ParameterList(parameter(size) for size in sizes[1:])
         self.head, self.bias = parameter(outputs, sizes[0] + sizes[-1]), parameter(outputs)
 

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from scmlang.errors import ModelError
+from scmlang.errors import ModelError, counted
 from scmlang.infer import parallel
 from scmlang.ir.program import Program, Variable, Variables
 from scmlang.ir.types import BOOL, INT, REAL, columns, labelled
@@ -122,8 +122,9 @@ class Choices:
             _MOST_ROWS, observations.are_counts
         )
         if cases.size < 2:
-            message = f"`{name}` has {cases.size} rows with all its parents, too few to choose its mechanism"
-            raise ModelError.at(self.variables[name].span, message)
+            message = f"`{name}` has {counted(cases.size, 'row')} with all its parents, too few to choose its mechanism"
+            hint = "if an experiment set it in every row, give it no parents and no marks"
+            raise ModelError.at(self.variables[name].span, message, hint if name in observations.intervened else None)
         bench = self._bench(target, self.owners[name].inputs if parents is None else parents, cases, plain)
         trial = choose(bench, gumbel=name in self.unordered)
         trial.learner.forget_cases()

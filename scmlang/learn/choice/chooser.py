@@ -19,6 +19,7 @@ from scmlang.learn.flexible import standardised
 from scmlang.learn.least_squares import ExactFit
 from scmlang.learn.newton import inverse_root
 from scmlang.learn.observations import evenly, zeros
+from scmlang.learn.smooth import Impossible
 
 FEW_VALUES = 12
 _MOST_ATOMS = 4
@@ -36,7 +37,7 @@ def few_values(column: Tensor, rows: float) -> tuple[float, ...]:
 def choose(bench: Bench, *, gumbel: bool = False) -> Trial:
     try:
         trial = _choose(bench, gumbel)
-    except ExactFit:
+    except (ExactFit, Impossible):
         trial = None
     if trial is None:
         cause = f": {bench.failure}" if isinstance(bench.failure, Unanswerable) else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from scmlang.ir.printer import show_number
+from scmlang.learn.choice import steady
 from scmlang.learn.choice.means import CONSTANT, Found, Search, Slot, linear
-from scmlang.learn.choice.noise import best_shape, normal_mixture
+from scmlang.learn.choice.noise import best_shape, humps, normal_mixture
 from scmlang.learn.choice.screens import Screens, is_normal
 from scmlang.learn.choice.trials import Bench, Form, Trial, better, gain
-from scmlang.learn.observations import reals
+from scmlang.learn.observations import reals, zeros
 
 _FAMILIES = {
     "Normal": ("Normal({mean}, {scale})", "normal noise"),
@@ -23,7 +25,6 @@ _FAMILIES = {
 }
 _BEHIND = {"Normal": 0.5, "LogNormal": 0.06}
 """How much log likelihood a row a family may start behind, and still be searched."""
-_MOST_COMPONENTS = 4
 
 
 class Shape(NamedTuple):
@@ -73,36 +74,68 @@ def choose_continuous(bench: Bench, *, alone: bool = True) -> Trial | None:
         for family, start in starts.items()
         if gain(start.trial, leader)[0] > -_BEHIND[family] * bench.cases.size
     }
-    best, *others = (each.trial for each in means.values())
-    best = better(best, next(iter(others), None))
-    if not bench.plain:
-        family = next(name for name, each in means.items() if each.trial is best)
-        best = _with_noise(bench, screens, family, means[family])
-        if family != "Normal" and "Normal" in means and not _looks_right(best, bench, 0.05):
-            best = better(best, _with_noise(bench, screens, "Normal", means["Normal"]), 0)
-        is_plain = best is means[family].trial and _looks_right(best, bench)
-        for form in () if is_plain else _bounded_forms(bench):
-            best = better(best, bench.trial(form), 0)
-        if alone and not is_plain and not _looks_right(best, bench, 1e-3):
-            best = _with_components(bench, best, starts.get("Normal"))
-    return best
+    first, *others = means.values()
+    family = next(
+        name for name, each in means.items() if each.trial is better(first.trial, others[0].trial if others else None)
+    )
+    plain = means[family].trial
+    if bench.plain:
+        return plain if family == "Normal" or _keeps_mean(plain, bench, screens) else first.trial
+    found = _with_noise(bench, screens, family, means[family], alone)
+    if family != "Normal" and "Normal" in means and not (found[0] is plain and len(found) == 1):
+        found += _with_noise(bench, screens, "Normal", means["Normal"], alone)
+    if len(found) > 1 or found[0] is not plain:
+        bounded = filter(None, map(bench.trial, _bounded_forms(bench)))
+        found += [each for each in bounded if _keeps_mean(each, bench, screens)]
+    best = found[0]
+    for other in found[1:]:
+        best = better(best, other, 0)
+    return best if bench.parents or not alone or _looks_right(best, bench, 1e-3) else _with_components(bench, best)
 
 
-def _with_noise(bench: Bench, screens: Screens, family: str, found: Found) -> Trial:
-    best, shape = found.trial, Shape(_FAMILIES[family], found.slot)
+def _keeps_mean(trial: Trial, bench: Bench, screens: Screens) -> bool:
+    return not bench.parents or steady.keeps_the_mean(trial, bench, screens)
+
+
+def _with_spread(bench: Bench, screens: Screens, shape: Shape, trial: Trial) -> tuple[Trial, Shape]:
     # The second predictor is the spread.
-    if bench.parents and screens.surprise(best, [1], [screens.inputs, *screens.wiggles[:1]]) < 0.005:
-        search = Search(bench, screens, lambda slot: shape._replace(scale=slot).form, [1], found.trial)
+    if bench.parents and screens.surprise(trial, [1], [screens.inputs, *screens.wiggles[:1]]) < 0.005:
+        search = Search(bench, screens, lambda slot: shape._replace(scale=slot).form, [1], trial)
         if spread := search.straight():
             spread = search.with_networks(search.with_terms(spread), eager=False)
-            if better(best, spread.trial) is not best:
-                best, shape = spread.trial, shape._replace(scale=spread.slot)
-    scores = ranks(best, bench)
-    if scores is None or _looks_right(best, bench):
-        return best
+            if better(trial, spread.trial) is not trial:
+                return spread.trial, shape._replace(scale=spread.slot)
+    return trial, shape
+
+
+def _with_noise(bench: Bench, screens: Screens, family: str, found: Found, alone: bool) -> list[Trial]:
+    """Candidates whose means can be trusted, the simplest first."""
+    base, shape = _with_spread(bench, screens, Shape(_FAMILIES[family], found.slot), found.trial)
+    scores, about = ranks(base, bench), shape._replace(family=("", "{}")).form.about
+    if scores is None or _looks_right(base, bench, 0.01 if family == "Normal" else 0.05):
+        return [base]
     if family == "LogNormal":
-        return better(best, bench.trial(Shape(_FAMILIES["Gamma"], shape.mean).form, found.trial))
-    return better(best, bench.trial(shape._replace(family=best_shape(scores)[1:]).form, best))
+        gamma = bench.trial(Shape(_FAMILIES["Gamma"], shape.mean).form, found.trial)
+        own = [base] * (gamma is None or _keeps_mean(base, bench, screens)) + ([gamma] if gamma else [])
+        if gamma and alone and bench.parents:
+            own.append(steady.multiplied(gamma, shape.mean.text, f"{shape.mean.about} in logs, {{}}", bench))
+        return own
+    scale = "?" if shape.scale is CONSTANT else f"exp({shape.scale.text})"
+    added = steady.added(base, shape.mean.text, scale, about, bench) if alone and bench.parents else None
+    # With very long tails, or sharp edges about a small cell's mean, least squares wastes most of what the rows say.
+    if added and (2.2 if bench.cell_counts(64) is not None else 0) < scores.pow(4).mean() < 15:
+        return [base, added]
+    noise = best_shape(scores)
+    shaped = bench.trial(shape._replace(family=(noise.family, noise.about)).form, base)
+    is_wild = noise.family.startswith(("StudentT(1", "StudentT(2"))
+    kept = shaped and (_keeps_mean(shaped, bench, screens) or (is_wild and _is_symmetric(shaped, bench)))
+    return [each for each in (base, added, shaped if kept else None) if each]
+
+
+def _is_symmetric(trial: Trial, bench: Bench) -> bool:
+    scores = ranks(trial, bench)
+    far = zeros(1) if scores is None else scores[scores.abs() > 1.5].sign()
+    return float(far.sum()) ** 2 <= 7 * len(far)
 
 
 def _bounded_forms(bench: Bench) -> Iterator[Form]:
@@ -123,40 +156,26 @@ def _bounded_forms(bench: Bench) -> Iterator[Form]:
         yield Form("~ Gamma(?, scale=?)", "gamma")
 
 
-def _with_components(bench: Bench, best: Trial, line: Found | None) -> Trial:
-    """Noise with several humps, about a straight line or a table's means."""
-    if line is None or (bench.parents and best.smooth.bases) or bench.cases.size < 60:
+def _with_components(bench: Bench, best: Trial) -> Trial:
+    """For a root."""
+    if (noise := humps(bench.observed)) is None or noise.merit < float(best.logs.sum()):
         return best
-    name, learner = bench.target.name, line.trial.smooth
-    values = learner.natural(learner.point).tolist()
-    mean = learner.predictors(name, bench.cases.values, bench.cases.size)[0] if bench.parents else 0
-    residuals, earlier = bench.observed - mean, None
-    for count in range(2, _MOST_COMPONENTS + 1):
-        weights, means, sds, logs = normal_mixture(residuals, count)
-        total = float(logs.sum()) - 3 * count
-        if earlier is not None and total < earlier + 3:
-            break
-        earlier = total
-        if total - len(values) < float(best.logs.nansum()) + 3:
-            continue
-        components = ["Normal(?, ?)"] * count
-        start = [*weights, *(each for pair in zip(means, sds, strict=True) for each in pair)]
-        text = "~ Mixture(?, [{}])"
-        if bench.parents:
-            # The first hump's place is the line's.
-            components[0], text = "Normal(0, ?)", f"= {line.slot.text} + " + text[2:]
-            shifted = [
-                each + means[0] * (not at or line.slot.about == "by table") for at, each in enumerate(values[:-1])
-            ]
-            rest = (each for pair in zip(means[1:], sds[1:], strict=True) for each in (pair[0] - means[0], pair[1]))
-            start = [*shifted, *weights, sds[0], *rest]
-        about = f"{line.slot.about}, noise with {count} humps" if bench.parents else f"mixture of {count} normals"
-        best = better(best, bench.trial(Form(text.replace("[{}]", f"[{', '.join(components)}]"), about), start=start))
-    return best
+    count = noise.standard.count("Normal")
+    weights, means, sds, _ = normal_mixture(bench.observed, count)
+    form = Form(f"~ Mixture(?, [{', '.join(['Normal(?, ?)'] * count)}])", f"mixture of {count} normals")
+    return better(best, bench.trial(form, start=[*weights, *itertools.chain(*zip(means, sds, strict=True))]))
 
 
 def within_support(trial: Trial, bench: Bench, *, whole: bool = False, atoms: Sequence[float] = ()) -> Trial:
     """Kept to a sign, to 0 to 1, or within its point masses, if every row is; and rounded if the values are whole."""
+    if own := trial.written:
+        return (
+            trial._replace(
+                written=Form(f"= round({own.text[2:]})", f"{own.about}, rounded"), logs=trial.logs.clamp(max=0)
+            )
+            if whole
+            else trial
+        )
     observed, text = bench.observed, trial.form.text
     low, high = map(float, observed.aminmax())
     ends = {"low": -0.5 if whole else 0.0} if low >= 0 else {"high": 0.5 if whole else 0.0} if high <= 0 else {}
@@ -171,13 +190,7 @@ def within_support(trial: Trial, bench: Bench, *, whole: bool = False, atoms: Se
         if chances.mean() > 1e-7 or (is_close and chances.max() > 1e-13):
             bounds.append(f"{side}={show_number(end)}")
             leak += float(chances.mean())
-    if bounds and text.startswith("~"):
-        text = f"~ Truncated({text[2:]}, {', '.join(bounds)})"
-    elif bounds:
-        text = (
-            f"= clip({text[2:]}, {show_number(ends.get('low', -math.inf))}, {show_number(ends.get('high', math.inf))})"
-        )
-        leak = 0.0
+    text = f"~ Truncated({text[2:]}, {', '.join(bounds)})" if bounds else text
     about = trial.form.about + ", truncated" * bool(bounds)
     if leak > 1e-3:
         trial = bench.trial(Form(text, about), start=[trial]) or trial

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,10 +15,10 @@ from scmlang.learn.gaps.guesses import filled, guessed
 from scmlang.learn.gaps.nodes import Nodes
 from scmlang.learn.gaps.normal import Normal
 from scmlang.learn.gaps.pattern import Completion, Integrator, Pattern, is_equation
-from scmlang.learn.learner import Learner, move
+from scmlang.learn.learner import AllCases, Learner, move
 from scmlang.learn.learners import learn, naming_rows
 from scmlang.learn.observations import Cases, Observations, evenly, generator
-from scmlang.learn.smooth import Smooth
+from scmlang.learn.smooth import Impossible, Smooth
 from scmlang.learn.structure import support
 from scmlang.learn.table import Table
 from scmlang.learn.training import Training
@@ -68,7 +68,7 @@ class Em:
         guess = guessed(self.variables, self.observations) if self.latents else self.observations
         for learner in (each for each in self.learners if each not in started):
             with naming_rows(guess.label):
-                learn(learner, _first_cases(learner, guess), training, self.seed)
+                self._from_guess(learner, guess, lambda cases, own=learner: learn(own, cases, training, self.seed))  # type: ignore[misc]
         self._loosen_tables()
         few = self.observations
         if few.count > 2 * _ROWS_TO_WARM_UP and not all(map(support, self.variables.values())):
@@ -95,6 +95,20 @@ class Em:
         if isinstance(integrator, Nodes):
             integrator.require_resolved()
 
+    def _from_guess(self, learner: Learner, guess: Observations, fit: Callable[[AllCases], object]) -> None:
+        """Where a guess makes a row impossible, the guess is at fault."""
+        cases = _first_cases(learner, guess)
+        try:
+            fit(cases)
+        except Impossible:
+            kept = {
+                name: (learner.log_likelihood(name, own.values) > -math.inf).nonzero()[:, 0]
+                for name, own in cases.items()
+            }
+            if not (self._reads_latent(learner) and all(map(len, kept.values()))):
+                raise
+            fit({name: own.at(kept[name]) for name, own in cases.items()})
+
     def _reads_latent(self, learner: Learner) -> bool:
         return any(each in self.latents for name, own in learner.variables.items() for each in (name, *own.inputs))
 
@@ -112,7 +126,7 @@ class Em:
             if turn:
                 guess = guessed(self.variables, self.observations, turn)
                 for learner in filter(self._reads_latent, self.learners):
-                    learner.improve(_first_cases(learner, guess))
+                    self._from_guess(learner, guess, learner.improve)
                 self._loosen_tables()
                 integrator.adapt()
             self._climb(integrator, *((200, 1e-9) if is_quick else (40, 1e-3) if integrator.is_exact else (10, 1e-3)))

@@ -3,32 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from scmlang.ir.nodes import Draw, Expr, Match, Product, Ref, Select, Sum
+from scmlang.ir.nodes import Draw
 from scmlang.learn.gaps.pattern import Completion, Integrator, Pattern
 from scmlang.learn.learner import Learner
 from scmlang.learn.observations import Cases, normals, reals, zeros
 from scmlang.learn.smooth import Smooth
+from scmlang.learn.structure import degree
 
 _NUMBERS_AT_ONCE = 2**22
-
-
-def _degree(node: Expr, hidden: Collection[str]) -> float:
-    if isinstance(node, Ref):
-        return node.name in hidden
-    degrees = [_degree(arg, hidden) for arg in node.args]
-    if isinstance(node, Sum) or (isinstance(node, Select | Match) and not any(degrees[: -len(node.branches)])):
-        return max(degrees)
-    if isinstance(node, Product) and not any(
-        own and divides for own, divides in zip(degrees, node.divides, strict=True)
-    ):
-        return sum(degrees)
-    return math.inf if any(degrees) else 0
 
 
 class _Family(NamedTuple):
@@ -58,7 +46,7 @@ class Normal(Integrator):
                 body = learner.likelihoods[name].tabled if isinstance(learner, Smooth) else None
                 if not (isinstance(body, Draw) and body.dist.family == "Normal"):
                     return None
-                if [_degree(arg, pattern.hidden) for arg in body.dist.args] not in ([0, 0], [1, 0]):
+                if [degree(arg, pattern.hidden) for arg in body.dist.args] not in ([0, 0], [1, 0]):
                     return None
         return cls(pattern, learners)
 

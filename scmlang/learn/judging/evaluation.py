@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scmlang import files
-from scmlang.errors import ScmError, listing, unknown
+from scmlang.errors import ScmError, counted, listing, unknown
 from scmlang.graph.dag import causal_graph
 from scmlang.infer import parallel
 from scmlang.infer.scene import ready_to_run
@@ -24,6 +24,7 @@ from scmlang.learn.judging import scores
 from scmlang.learn.judging.independences import LEVEL, MissingEdge, Test, Tester, holm, test_graph
 from scmlang.learn.judging.predictions import Predictions, Predictor
 from scmlang.learn.judging.scores import Overlap, Score
+from scmlang.learn.judging.selection import Selection
 from scmlang.learn.observations import Observations, generator
 from scmlang.learn.population import parts_of
 from scmlang.learn.preparing import Prepared
@@ -185,16 +186,26 @@ def evaluate(prepared: Prepared, treatments: Sequence[str] | None, settings: Set
         scoring.add(variables, held, settings.seed + at)
     settings.progress("testing independences", 0, 1)
     tested = rows.as_units(_MOST_TESTED if len(program.variables) <= 40 else _MOST_SCORED)
-    tests, edges = test_graph(causal_graph(program.variables), Tester(program.variables, tested))
+    graph = causal_graph(program.variables)
+    selection = Selection(graph, program.variables, tested)
+    tests, edges, doubtful = test_graph(graph, Tester(program.variables, tested), selection.may_bias)
     predicted = {name: Predictions.joined(parts) for name, parts in scoring.parts.items()}
     arms = {name: predicted[name] for name in treated if name in predicted}
     notes = [
         f"`{name}` has no causes in the graph, so nothing limits its overlap." for name in treated if name not in arms
     ]
+    biased = [name for name in predicted if selection.may_bias(scoring.owners[name].name, ())]
+    if biased or doubtful:
+        left_out = f", and {counted(doubtful, 'failed test')} of independence left out" * bool(doubtful)
+        notes.append(
+            f"Which cells are missing depends on what follows from {listing(biased) or 'some variables'}, so their whole rows are "
+            f"a biased sample. Their calibration is not judged{left_out}."
+        )
+    summed = [scores.score(name, own, noiseless=name in scoring.noiseless) for name, own in predicted.items()]
     return Evaluation(
         data.tally(None),
         method,
-        [scores.score(name, own, noiseless=name in scoring.noiseless) for name, own in predicted.items()],
+        [each._replace(calibration_p=None) if each.variable in biased else each for each in summed],
         tests,
         edges,
         [scores.overlap(name, scoring.owners[name].type, scoring.values[name], own) for name, own in arms.items()],

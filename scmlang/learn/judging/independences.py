@@ -125,8 +125,10 @@ def holm(chances: Sequence[float]) -> list[float]:
     return adjusted
 
 
-def test_graph(graph: nx.DiGraph, tester: Tester) -> tuple[list[Test], list[MissingEdge]]:
-    """The tests, the clearest failures first; and few edges that would account for those."""
+def test_graph(
+    graph: nx.DiGraph, tester: Tester, may_bias: Callable[[str, Sequence[str]], bool]
+) -> tuple[list[Test], list[MissingEdge], int]:
+    """The tests, the clearest failures first; few edges that would account for those; and the number that were left out."""
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for first, second, given in implied_independences(graph, tester.parts):
         groups.setdefault((second, given), []).append(first)
@@ -138,12 +140,13 @@ def test_graph(graph: nx.DiGraph, tester: Tester) -> tuple[list[Test], list[Miss
         if not math.isnan(chance)
     ]
     tests = [Test(*each, own) for each, own in zip(found, holm([each[3] for each in found]), strict=True)]
-    tests.sort(key=lambda each: each.p_value)
+    kept = (each for each in tests if each.adjusted >= LEVEL or not may_bias(each.second, [each.first, *each.given]))
+    tests = sorted(kept, key=lambda each: each.p_value)
     failed: dict[str, list[Test]] = {}
     for test in (each for each in tests if each.adjusted < LEVEL):
         failed.setdefault(test.second, []).append(test)
     edges = [edge for own in failed.values() for edge in _culprits(graph, tester, own, LEVEL / len(tests))]
-    return tests, sorted(edges, key=lambda each: each.adjusted)
+    return tests, sorted(edges, key=lambda each: each.adjusted), len(found) - len(tests)
 
 
 def _culprits(graph: nx.DiGraph, tester: Tester, failed: Sequence[Test], level: float) -> Iterator[MissingEdge]:
