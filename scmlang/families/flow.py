@@ -55,7 +55,7 @@ class Flow(Family):
 
     def log_density(self, x: Tensor) -> Tensor:
         standard, log_slope = self._standard(x)
-        score, log_bend = self._spline().call_and_ladj(standard)
+        score, log_bend = self._spline().call_and_ladj(standard) if self.knots.shape[-1] > 2 else (standard, 0)
         logs = normal_log_density(score) + log_bend + log_slope
         return logs.masked_fill(x <= 0, -math.inf) if self.in_logs else logs
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from scmlang.errors import ScmError, Unanswerable
+from scmlang.learn.observations import generator
 
 _CHECKS = 60
 _PATIENCE = 15
@@ -69,16 +70,18 @@ def train(
     rate: float = 0.01,
     warm_up: float = 0.0,
     also_kept: Sequence[Tensor] = (),
+    to_beat: float = math.inf,
     report: Callable[[float], object] = lambda share: None,
 ) -> Trained:
     """Leaves the parameters at their best on the held-out rows.
 
     `paces` has each parameter's share of the rate. `rows` names the unit of each case, and a unit's cases are held out together. `steps` and `rate`
-    hold unless the settings say otherwise. Nothing before the share `warm_up` of the steps counts as best.
+    hold unless the settings say otherwise. Nothing before the share `warm_up` of the steps counts as best,
+    and the parameters stay as they are unless the held-out loss falls below `to_beat`.
     """
     units, unit_of = rows.unique(return_inverse=True)
     held_units = min(round(settings.validation * len(units)), _MOST_VALIDATED)
-    is_held = torch.randperm(len(units), generator=random)[unit_of] < held_units
+    is_held = torch.randperm(len(units), generator=generator(random.initial_seed()))[unit_of] < held_units
     held, used = is_held.nonzero()[:, 0], (~is_held).nonzero()[:, 0]
     size = min(int(settings.batch_size or 0) or min(max(len(used) // 16, 64), 512), len(used))
     if settings.epochs:
@@ -86,7 +89,7 @@ def train(
     else:
         steps = round(steps * min(max(len(used) / 5000, 0.4), 3) ** 0.75)
     adam, interval, parameters = _Adam(paces), max(steps // _CHECKS, 1), [*paces, *also_kept]
-    best, waited, history, losses, queue = math.inf, 0, list[Epoch](), list[Tensor](), used[:0]
+    best, waited, history, losses, queue = to_beat, 0, list[Epoch](), list[Tensor](), used[:0]
     kept, average = _copies(parameters), _copies(adam.parameters)
     for step in range(1, steps + 1):
         if len(queue) < size:
@@ -111,7 +114,7 @@ def train(
                 best, kept, waited = score if len(held) else trained, _copies(parameters), 0
             torch._foreach_copy_(adam.parameters, latest)
         report(step / steps)
-        if waited >= _PATIENCE and math.isfinite(best):
+        if waited >= (_PATIENCE if best < to_beat else _PATIENCE // 2) and math.isfinite(best):
             break
     if not math.isfinite(best):
         raise Unanswerable("training did not converge: its loss is not a number")

@@ -18,7 +18,7 @@ from scmlang.ir.types import REAL
 from scmlang.nets.drawing import Drawing
 from scmlang.nets.network import Indicators, flat, joined, parameter, randomise_layers, with_hidden
 
-_SPREAD_GAIN, _SHAPE_GAIN = 0.5, 0.3
+_SPREAD_GAIN, _SHAPE_GAIN = 0.3, 0.1
 """The spread and the shape follow the parents more slowly than the place does, so they stay put unless they must."""
 
 
@@ -29,6 +29,8 @@ class Flow(Drawing):
         self.weights = nn.ParameterList(parameter(after, before) for before, after in itertools.pairwise(sizes))
         self.biases = nn.ParameterList(parameter(size) for size in node.hidden)
         self.head, self.bias = parameter(self.size, KNOTS, sizes[0] + sizes[-1]), parameter(self.size, KNOTS)
+        self.is_bent = True
+        """Training starts without the splines, which is quicker, and finds the place and the spread more surely."""
         # Each unit may read so many of the components, which keeps the whole autoregressive.
         first = torch.cat([torch.zeros(self.inputs), torch.arange(1, self.size)])
         self._reads = [first, *(torch.arange(size) * self.size // size for size in node.hidden)]
@@ -47,7 +49,8 @@ class Flow(Drawing):
 
     def _knots(self, rows: Tensor, span: slice) -> Tensor:
         """Of some components, on the variable's own scale, all on one axis."""
-        head = self.head[span] * self.head.new_tensor([1, _SPREAD_GAIN, *[_SHAPE_GAIN] * (KNOTS - 2)])[:, None]
+        count = KNOTS if self.is_bent else 2
+        head = self.head[span, :count] * self.head.new_tensor([1, _SPREAD_GAIN, *[_SHAPE_GAIN] * (count - 2)])[:, None]
         if self.size > 1:
             head = (
                 head
@@ -55,8 +58,8 @@ class Flow(Drawing):
                     :, None
                 ]
             )
-        outputs = nn.functional.linear(self._features(rows), head.flatten(0, 1), self.bias[span].flatten()).double()
-        outputs, unit = outputs.unflatten(1, (-1, KNOTS)), self.unit[span, None]
+        outputs = nn.functional.linear(self._features(rows), head.flatten(0, 1), self.bias[span, :count].flatten()).double()
+        outputs, unit = outputs.unflatten(1, (-1, count)), self.unit[span, None]
         place, spread = (
             self.level[span, None] + unit * outputs[..., :1],
             unit.log() + 12 * torch.tanh(outputs[..., 1:2] / 6),
@@ -82,9 +85,14 @@ class Flow(Drawing):
         self, values: Tensor, known: Tensor | None, context: Tensor, progress: float | None, random: torch.Generator
     ) -> Tensor:
         rows = joined([context, self.standard_output(values[..., :-1])])
-        knots = self.by_rows(lambda own: self._knots(own, slice(None)), rows).unflatten(-1, (self.size, KNOTS))
+        knots = self.by_rows(lambda own: self._knots(own, slice(None)), rows).unflatten(-1, (self.size, -1))
         logs = self._family(knots).log_density(values)
         return (logs if known is None else logs * known).sum(-1)
+
+    def penalty(self) -> Tensor:
+        """Minus the log of a normal prior on the weights."""
+        layers = sum(each.square().sum() * (each.shape[1] / 4 if at else 0.1) for at, each in enumerate(self.weights))
+        return 0.5 * (0.1 * layers + self.head.square().sum())
 
     def lowered(self, node: Net) -> Expr:
         rank = node.args[-1]

@@ -140,13 +140,13 @@ def _own_noises(tree: Tree, scope: Scope, place: Place, latent: int) -> list[Noi
 
 
 def declare_extern(statement: Tree, scope: Scope) -> None:
-    name, written, *stored = statement.children
+    _, name, written, *stored = statement.children
     type_, externs = declarations.written_type(written, scope), scope.names.externs
     if name.word in (*externs, *CALLABLE, *FAMILY_NAMES, *NETS, *QUERY_FUNCTIONS, "linear"):
         raise scope.error(name, f"`{name.word}` is a function already", "choose another name")
     if type_.kind == "label":
         raise scope.error(written, "an extern gives numbers, not labels", "use them as `Categorical(logits=...)`")
-    id_ = stored[0].word if stored else None
+    id_ = stored[-1].word if stored else None
     externs[name.word] = Net(type_, (), "extern", f"{name.word}()", (), id_, span=scope.span(statement))
 
 

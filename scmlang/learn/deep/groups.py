@@ -35,9 +35,11 @@ from scmlang.learn.training import Epoch, train
 from scmlang.nets import Callee
 from scmlang.nets.blank import Blank, blanks_in
 from scmlang.nets.extern import Extern
+from scmlang.nets.flow import Flow
 from scmlang.nets.vae import WARM_UP, Vae
 
 _ROWS_TO_SCALE = 4096
+_WORTH_SPLINES = 0.002
 _LARGE = 50_000
 """From so many weights on, a step is worth splitting among the cores, and takes a lower rate."""
 
@@ -181,7 +183,8 @@ class Group:
             losses = objective.loss(own, progress, self.random if is_training else generator(0)).by_row
             for each in outcomes if is_training else ():
                 losses = losses + settings.training.oracle_weight * oracle_loss(objective, each, own, self.random)
-            return losses.mean() if weights is None else losses @ weights[own] / len(own)
+            penalty = sum(each.penalty() for each in modules if isinstance(each, Flow) and is_training) / len(rows)
+            return (losses.mean() if weights is None else losses @ weights[own] / len(own)) + penalty
 
         moving = {each: self._pace(module) for module in modules for each in module.parameters() if each.requires_grad}
         is_large, has_vae = (
@@ -196,18 +199,26 @@ class Group:
                 # Dropout draws from the caller's own generator.
                 stack.enter_context(torch.random.fork_rng([device] * (device.type == "cuda")))
                 torch.default_generator.manual_seed(settings.seed % 2**63)
-            if moving:
-                self.history = train(
+            flows = [each for each in modules if isinstance(each, Flow)]
+            for is_bent in ((False, True) if flows else (True,)) if moving else ():
+                for flow in flows:
+                    flow.is_bent = is_bent
+                earlier = min((each.validation for each in self.history), default=math.nan)
+                history = train(
                     loss,
                     moving,
                     torch.arange(len(rows)),
                     settings.training,
                     self.random,
-                    steps=4000 if has_vae else 2500,
+                    steps=4000 if has_vae else 800 if self.history else 1600 if flows else 2500,
+                    rate=0.005 if self.history else 0.01,
                     warm_up=WARM_UP * has_vae,
                     also_kept=[each for module in modules if isinstance(module, Extern) for each in module.buffers()],
+                    to_beat=math.inf if math.isnan(earlier) else earlier - _WORTH_SPLINES,
                     report=lambda share: settings.progress(f"training {title}", round(100 * share), 100),
                 ).history
+                start = self.history[-1].epoch if self.history else 0
+                self.history += [each._replace(epoch=start + each.epoch) for each in history]
         self._set_mode(training=False)
         self._require_possible(objective, rows)
         return self
