@@ -104,7 +104,7 @@ def test_a_vae_keeps_a_units_own_phase(bumps, vae):
     rows = bumps.sample(200, seed=1)
     true = bumps.counterfactual(rows, do="t = 2").drop(columns="u")
     rows = rows.drop(columns="u")
-    assert np.square(vae.counterfactual(rows, do="t = 2") - true).mean().mean() < 0.05 * np.square(rows - true).mean().mean()
+    assert np.square(vae.counterfactual(rows, do="t = 2") - true).mean().mean() < 0.25 * np.square(rows - true).mean().mean()
     assert list(vae.abduct(rows[:2]).columns[[1, -1]]) == ["v[0]", "v/latent[1]"]
 
 

@@ -64,9 +64,9 @@ class Problem:
         apart = [group for group in groups if not group.noise & asked]
         plain = [fact for group in apart if _is_plain(group) for fact in group.facts]
         plain = [fact for fact in plain if self.weigh or not _is_surely_possible(network, fact)]
-        if plain:
-            self.others.append(self._engine(network, [Component(0, plain)], [], effort))
         modest = effort if self.weigh else replace(effort, only_checks=True)
+        if plain:
+            self.others.append(self._engine(network, [Component(0, plain)], [], modest))
         self.others += [self._engine(network, [group], [], modest) for group in apart if not _is_plain(group)]
         return self._engine(network, [group for group in groups if group.noise & asked], targets, effort)
 

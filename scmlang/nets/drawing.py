@@ -16,6 +16,8 @@ _FEW_COMPONENTS = 16
 class Drawing(Conditional):
     level: Tensor
     unit: Tensor
+    warm_up = 0.0
+    """The share of the training whose weights are not to be kept."""
 
     def __init__(self, node: Net) -> None:
         super().__init__(node)
@@ -42,6 +44,10 @@ class Drawing(Conditional):
         return ((self._inner(values.to(self.level)) - self.level[:count]) / self.unit[:count]).to(
             next(self.parameters()).dtype
         )
+
+    @abstractmethod
+    def penalty(self) -> Tensor:
+        """What training adds to the loss of all the rows together."""
 
     @abstractmethod
     def merit(

@@ -16,7 +16,7 @@ from scmlang.ir import build
 from scmlang.ir.nodes import Apply, Expr, Net
 from scmlang.ir.types import REAL
 from scmlang.nets.drawing import Drawing
-from scmlang.nets.network import Indicators, flat, joined, parameter, randomise_layers, with_hidden
+from scmlang.nets.network import Indicators, flat, joined, parameter, randomise_layers, weight_penalty, with_hidden
 
 _SPREAD_GAIN, _SHAPE_GAIN = 0.3, 0.1
 """The spread and the shape follow the parents more slowly than the place does, so they stay put unless they must."""
@@ -90,9 +90,7 @@ class Flow(Drawing):
         return (logs if known is None else logs * known).sum(-1)
 
     def penalty(self) -> Tensor:
-        """Minus the log of a normal prior on the weights."""
-        layers = sum(each.square().sum() * (each.shape[1] / 4 if at else 0.1) for at, each in enumerate(self.weights))
-        return 0.5 * (0.1 * layers + self.head.square().sum())
+        return weight_penalty(self.weights, self.head)
 
     def lowered(self, node: Net) -> Expr:
         rank = node.args[-1]

@@ -162,6 +162,12 @@ def randomise_layers(weights: Any, biases: Any, random: torch.Generator) -> None
         initialise(bias, random, 0.5 * len(bias) ** 0.5)
 
 
+def weight_penalty(weights: Any, head: Tensor) -> Tensor:
+    """Minus the log of a normal prior, which is loose on the first layer so that a sharp bend stays within reach."""
+    layers = sum(each.square().sum() * (each.shape[1] / 40 if at else 0.01) for at, each in enumerate(weights))
+    return 0.5 * (head.square().sum() + layers)
+
+
 def with_hidden(rows: Tensor, weights: Any, biases: Any) -> Tensor:
     """The rows, and beside them the last hidden layer."""
     hidden = rows

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,10 +12,10 @@ from scmlang.families.tails import normal_log_density
 from scmlang.ir import build
 from scmlang.ir.nodes import Apply, Expr, Net
 from scmlang.nets.drawing import Drawing
-from scmlang.nets.network import Indicators, Layers, joined, parameter
+from scmlang.nets.network import Indicators, Layers, joined, parameter, weight_penalty
 
-WARM_UP = 0.25
-"""The share of the training over which the weight of the KL term rises to 1."""
+_SETTLED = 0.7
+"""The share of the training after which the weight of the KL term is 1."""
 _LEAST_NOISE = 0.01
 _LIKELIHOOD_DRAWS = 32
 
@@ -28,6 +29,9 @@ class Vae(Drawing):
         self.encoder = Layers([self.size + self.inputs, *node.hidden], 2 * self.latent)
         self.decoder = Layers([self.latent + self.inputs, *node.hidden], self.size)
         self.log_noise = parameter(1 if self.is_uniform else self.size)
+        # For an array the KL term's weight overshoots, which drives out of the scores what the parents can tell.
+        self._peak = min(max(self.size / 4, 1), 8)
+        self.warm_up = _SETTLED * (self._peak > 1)
 
     def randomise(self, random: torch.Generator) -> None:
         self.encoder.randomise(random)
@@ -79,6 +83,12 @@ class Vae(Drawing):
             weights.append(self._fit(standard, scores, context).sum(-1) + ratio.sum(-1))
         return torch.stack(weights).logsumexp(0).double() - math.log(len(weights))
 
+    def _divergence_weight(self, progress: float) -> float:
+        return float(np.interp(progress, [0, 0.1, 0.4, _SETTLED], [0, self._peak, self._peak, 1]))
+
+    def penalty(self) -> Tensor:
+        return weight_penalty(self.decoder.weights, self.decoder.head)
+
     def merit(
         self, values: Tensor, known: Tensor | None, context: Tensor, progress: float | None, random: torch.Generator
     ) -> Tensor:
@@ -87,5 +97,5 @@ class Vae(Drawing):
         fresh = torch.randn(means.shape, generator=random, dtype=means.dtype).to(means)
         fits = self._fit(standard, torch.addcmul(means, logs.exp(), fresh), context)
         divergence = (0.5 * (means.square() + (2 * logs).exp() - 1) - logs).sum(-1)
-        weight = 1.0 if progress is None else min(progress / WARM_UP, 1.0)
+        weight = 1.0 if progress is None else self._divergence_weight(progress)
         return ((fits if known is None else fits * known).sum(-1) - weight * divergence).double()

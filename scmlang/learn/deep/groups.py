@@ -34,9 +34,10 @@ from scmlang.learn.structure import joined
 from scmlang.learn.training import Epoch, train
 from scmlang.nets import Callee
 from scmlang.nets.blank import Blank, blanks_in
+from scmlang.nets.drawing import Drawing
 from scmlang.nets.extern import Extern
 from scmlang.nets.flow import Flow
-from scmlang.nets.vae import WARM_UP, Vae
+from scmlang.nets.vae import Vae
 
 _ROWS_TO_SCALE = 4096
 _WORTH_SPLINES = 0.002
@@ -176,6 +177,8 @@ class Group:
         weights = None if weights is None else (weights / weights.mean()).to(device)
         outcomes = [each._replace(values=each.values.to(device)) for each in outcomes if each.variable in self.names]
 
+        drawings = [each for each in modules if isinstance(each, Drawing)]
+
         def loss(batch: Tensor, progress: float | None) -> Tensor:
             own, is_training = rows[batch.to(device)], progress is not None
             self._set_mode(training=is_training)
@@ -183,7 +186,7 @@ class Group:
             losses = objective.loss(own, progress, self.random if is_training else generator(0)).by_row
             for each in outcomes if is_training else ():
                 losses = losses + settings.training.oracle_weight * oracle_loss(objective, each, own, self.random)
-            penalty = sum(each.penalty() for each in modules if isinstance(each, Flow) and is_training) / len(rows)
+            penalty = sum(each.penalty() for each in drawings if is_training) / len(rows)
             return (losses.mean() if weights is None else losses @ weights[own] / len(own)) + penalty
 
         moving = {each: self._pace(module) for module in modules for each in module.parameters() if each.requires_grad}
@@ -212,7 +215,7 @@ class Group:
                     self.random,
                     steps=4000 if has_vae else 800 if self.history else 1600 if flows else 2500,
                     rate=0.005 if self.history else 0.01,
-                    warm_up=WARM_UP * has_vae,
+                    warm_up=max((each.warm_up for each in drawings), default=0),
                     also_kept=[each for module in modules if isinstance(module, Extern) for each in module.buffers()],
                     to_beat=math.inf if math.isnan(earlier) else earlier - _WORTH_SPLINES,
                     report=lambda share: settings.progress(f"training {title}", round(100 * share), 100),
