@@ -34,17 +34,19 @@ def dowhy(truth: scmlang.ProbabilisticModel, rows: pd.DataFrame) -> Counterfactu
     return lambda new, name, value: gcm.counterfactual_samples(model, {name: lambda _: value}, new)
 
 
-def causal_flow(kind: type) -> Fit:
-    """The layers and the rate of its README, with batches of 256, stopped after 10 epochs without a gain on 15% of the rows."""
+def causal_flow(kind: type, patience: int) -> Fit:
+    """Its README's layers and rate, in batches of 256, until so many epochs bring no gain on 15% of the rows."""
 
     def fit(truth: scmlang.ProbabilisticModel, rows: pd.DataFrame) -> Counterfactual:
         torch.manual_seed(0)
         mean, sd = rows.mean(), rows.std()
-        adjacency = torch.tensor(nx.to_numpy_array(truth.graph, list(rows)).T, dtype=torch.bool) | torch.eye(rows.shape[1], dtype=torch.bool)
+        adjacency = torch.tensor(nx.to_numpy_array(truth.graph, list(rows)).T, dtype=torch.bool) | torch.eye(
+            rows.shape[1], dtype=torch.bool
+        )
         flow = kind(rows.shape[1], 0, adjacency=adjacency, hidden_features=[128] * 3)
         held, used = torch.tensor(((rows - mean) / sd).to_numpy()).float().tensor_split([len(rows) * 15 // 100])
         optimiser, best, waited, kept = torch.optim.Adam(flow.parameters(), lr=1e-3), torch.inf, 0, flow
-        while (waited := waited + 1) <= 10:
+        while (waited := waited + 1) <= patience:
             for batch in used[torch.randperm(len(used))].split(256):
                 optimiser.zero_grad()
                 (-flow().log_prob(batch).mean()).backward()
@@ -56,7 +58,9 @@ def causal_flow(kind: type) -> Fit:
         @torch.no_grad()
         def counterfactual(new: pd.DataFrame, name: str, value: float) -> pd.DataFrame:
             factual = torch.tensor(((new - mean) / sd).to_numpy()).float()
-            found = kept().compute_counterfactual(factual, list(rows).index(name), float((value - mean[name]) / sd[name]))
+            found = kept().compute_counterfactual(
+                factual, list(rows).index(name), float((value - mean[name]) / sd[name])
+            )
             return pd.DataFrame(found.numpy(), columns=rows.columns) * sd + mean
 
         return counterfactual
@@ -70,7 +74,8 @@ def compare(work: str, text: str, count: int, fits: dict[str, Fit]) -> None:
         start = time.perf_counter()
         counterfactual = fit(truth, truth.sample(count, seed=0))
         seconds = time.perf_counter() - start
-        print(f"| {work}, {count:,} rows | {name} | {counterfactual_error(truth, counterfactual):.3f} | {seconds:.1f} s |", flush=True)
+        error = counterfactual_error(truth, counterfactual)
+        print(f"| {work}, {count:,} rows | {name} | {error:.3f} | {seconds:.1f} s |", flush=True)
 
 
 def main() -> None:
@@ -82,14 +87,18 @@ def main() -> None:
     gcm.config.disable_progress_bars()
     print("| Work | Method | Error | Time to fit |\n|---|---|---|---|")
     compare("Noise that is not additive", deep_models.NOT_ADDITIVE, 10_000, {"`Flow`": flows, "DoWhy": dowhy})
-    peers = {f"causalflows {kind.__name__}": causal_flow(kind) for kind in (causalflows.flows.CausalNSF, causalflows.flows.CausalMAF)}
+    kinds = (causalflows.flows.CausalNSF, causalflows.flows.CausalMAF)
+    peers = {f"{kind.__name__}, patience {wait}": causal_flow(kind, wait) for kind in kinds for wait in (10, 50)}
     for name, text in deep_models.JAVALOY.items():
         compare(name, text, 25_000, {"`Flow`": flows, **peers})
     for mechanism in ("(t, x)", " ~ Flow(t, x)", " ~ VAE(t, x)"):
         studies = {"Synthetic, 3,500 rows": deep_models.synthetic(mechanism)}
         studies |= {"IHDP 1 to 5": deep_models.ihdp(options.ihdp, mechanism)} if options.ihdp else {}
         for work, found in studies.items():
-            print(f"| {work} | `y{mechanism}` | {found[:, 0].mean():.3f} | at most {found[:, 1].max():.1f} s |", flush=True)
+            print(
+                f"| {work} | `y{mechanism}` | {found[:, 0].mean():.3f} | at most {found[:, 1].max():.1f} s |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

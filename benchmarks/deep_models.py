@@ -45,7 +45,7 @@ def of_model(model: scmlang.ProbabilisticModel) -> Counterfactual:
 
 
 def counterfactual_error(truth: scmlang.ProbabilisticModel, counterfactual: Counterfactual) -> float:
-    """The root mean square distance of 1,000 new rows from their true counterfactuals, with each cause at its quartiles."""
+    """The root mean square distance of 1,000 new rows from their counterfactuals, each cause at its quartiles."""
     rows, errors = truth.sample(1000, seed=1), []
     for name in (each for each in truth.graph if truth.graph.out_degree(each)):
         for value in rows[name].quantile([0.25, 0.5, 0.75]):

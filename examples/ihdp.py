@@ -15,7 +15,9 @@ import scmlang
 if len(sys.argv) != 2:
     sys.exit(__doc__)
 covariates = [f"x[{at}]" for at in range(25)]
-table = pd.read_csv(sys.argv[1], names=["visits", "score", "other", "mu0", "mu1", *covariates]).sample(frac=1, random_state=0)
+table = pd.read_csv(sys.argv[1], names=["visits", "score", "other", "mu0", "mu1", *covariates]).sample(
+    frac=1, random_state=0
+)
 seen = table[["visits", "score", *covariates]]
 # `fit` splits off validation rows of its own, so the rows are parted three ways.
 learning, test = seen[len(seen) // 5 :], seen[: len(seen) // 5]
@@ -37,7 +39,9 @@ for name, model in models.items():
         pehe, ate_error = np.sqrt(np.mean((effects - truth) ** 2)), abs(effects.mean() - truth.mean())
         print(f"{name}, {method}: root PEHE {pehe:.3f}, ATE error {ate_error:.3f}")
         deciles = np.array_split(effects.argsort(), 10)
-        axes.plot(*([each[rows].mean() for rows in deciles] for each in (effects, truth)), "o-", label=f"{name}, {method}")
+        axes.plot(
+            *([each[rows].mean() for rows in deciles] for each in (effects, truth)), "o-", label=f"{name}, {method}"
+        )
 axes.axline((truth.mean(), truth.mean()), slope=1, color="grey", linestyle=":")
 axes.set(xlabel="estimated effect, by decile", ylabel="true effect")
 axes.legend()

@@ -39,9 +39,11 @@ pictures = {
 figure, rows = plt.subplots(3, 10, figsize=(10, 3.6), layout="constrained")
 for row, (name, images) in zip(rows, pictures.items(), strict=True):
     if name != "truth":
-        print(f"{name}: {(images - pictures['truth']).square().mean().sqrt():.3f} from the truth, as a root mean square")
+        print(
+            f"{name}: {(images - pictures['truth']).square().mean().sqrt():.3f} from the truth, as a root mean square"
+        )
     row[0].set_title(name, loc="left")
     for axes, image in zip(row, images, strict=False):
-        axes.imshow(image, cmap="gray", vmin=0, vmax=1.8)
+        axes.imshow(image.numpy(), cmap="gray", vmin=0, vmax=1.8)
         axes.axis("off")
 figure.savefig("images_brighter.png")

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 
 
 def load(path: PathLike, *, set: Mapping[str, Any] | None = None, externs: Externs | None = None) -> ProbabilisticModel:
-    """Read a `.scm` or `.bif` file. `set` gives other values to params and consts, and `externs` the caller's modules."""
+    """Read a `.scm` or `.bif` file. `set` changes params and consts, and `externs` gives the caller's modules."""
     return ProbabilisticModel(read_model(path, _overrides(set)), externs=externs)
 
 
@@ -113,7 +113,7 @@ class ProbabilisticModel(nn.Module):
 
     @property
     def externs(self) -> dict[str, Any]:
-        """The modules and functions that it calls, by name. After `fit` or from a file, the modules are its own copies."""
+        """The modules and functions that it calls. After `fit` or from a file, the modules are its own copies."""
         return {name: self.nets[node.key].function for name, node in self.program.externs.items()}
 
     def _simulation(self, device: torch.device) -> Simulation:
@@ -170,10 +170,10 @@ class ProbabilisticModel(nn.Module):
         seed: int | None = None,
         outputs: Sequence[str] | None = None,
     ) -> dict[str, Tensor]:
-        """The tensor of every variable, or of the `outputs`, with gradients. The inputs take the place of their variables' mechanisms.
+        """The tensor of every variable, or of the `outputs`, with gradients.
 
-        An intervention outweighs an input for the same variable. With `output="mean"`, each variable
-        gives its mean, or its labels' probabilities, given the values drawn for its parents.
+        The inputs take the place of their variables' mechanisms, and an intervention outweighs an input. With
+        `output="mean"`, each variable gives its mean, or its labels' probabilities, given its drawn parents.
         """
         if output not in ("sample", "mean"):
             raise ScmError(f'output must be "sample" or "mean", not {output!r}')

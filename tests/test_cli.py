@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -153,8 +154,15 @@ def test_every_model_runs(cli, path):
     assert all(name in out for name in scmlang.load(path).variables)
 
 
+@pytest.mark.filterwarnings("ignore::scmlang.FitWarning")
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_every_example_runs(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    if path.stem == "ihdp":
+        x = np.random.default_rng(0).normal(size=(200, 28))
+        treated, means = x[:, 25] > 0, np.stack([x[:, 0], x[:, 0] + 4 + x[:, 1]], axis=1)
+        scores = np.where(treated[:, None], means[:, ::-1], means) + x[:, 26:]
+        np.savetxt("ihdp.csv", np.column_stack([treated, scores, means, x[:, :25]]), delimiter=",")
+        monkeypatch.setattr("sys.argv", [str(path), "ihdp.csv"])
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out

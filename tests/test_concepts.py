@@ -22,7 +22,9 @@ y: {no_one, some, all} ~ Categorical(logits=linear(c))
 def encoder(seed=0):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        return nn.Sequential(nn.Flatten(), nn.Linear(36, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 6))
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(36, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 6)
+        )
 
 
 def pictures(count, seed):
@@ -42,21 +44,27 @@ def fitted():
 
 def accuracy(model, data):
     with torch.no_grad():
-        return float((model({"image": data["image"]}, output="mean", seed=0)["y"].argmax(1) == data["y"]).double().mean())
+        return float(
+            (model({"image": data["image"]}, output="mean", seed=0)["y"].argmax(1) == data["y"]).double().mean()
+        )
 
 
 def test_an_encoder_learns_the_concepts(fitted):
     new = pictures(1000, 1)
     assert ((fitted({"image": new["image"]}, output="mean")["c"] > 0.5) == new["c"]).double().mean() > 0.88
     chances = fitted.query("P(c[1])", {"image": new["image"][:4]}, per_unit=True).units.iloc[:, 0]
-    np.testing.assert_allclose(chances, fitted({"image": new["image"][:4]}, output="mean")["c"][:, 1].detach(), atol=1e-5)
+    np.testing.assert_allclose(
+        chances, fitted({"image": new["image"][:4]}, output="mean")["c"][:, 1].detach(), atol=1e-5
+    )
 
 
 def test_fit_trains_a_copy_and_honours_requires_grad():
     net, state = encoder(), torch.get_rng_state()
     net[1].requires_grad_(False)
     before = copy.deepcopy(net.state_dict())
-    text = "extern encoder: real[6]\nimage: real[6, 6]\nlatent h = encoder(image)\nc: bool[3] ~ Bernoulli(logit=linear(h))"
+    text = (
+        "extern encoder: real[6]\nimage: real[6, 6]\nlatent h = encoder(image)\nc: bool[3] ~ Bernoulli(logit=linear(h))"
+    )
     trained = scmlang.loads(text, externs={"encoder": net}).fit(pictures(200, 0), epochs=3).externs["encoder"]
     assert all(torch.equal(before[name], each) for name, each in net.state_dict().items())
     assert torch.equal(trained[1].weight, net[1].weight) and not torch.equal(trained[5].weight, net[5].weight)
@@ -87,7 +95,11 @@ def test_a_saved_model_keeps_its_externs_weights_and_asks_for_the_module(cli, fi
 
 @pytest.mark.parametrize(
     ("externs", "message"),
-    [({"f": 3}, "torch module or a function"), ({"f": lambda x: x}, r"shape \[4, 2\], not \[4\]"), ({"f": abs, "g": abs}, "no extern `g`")],
+    [
+        ({"f": 3}, "torch module or a function"),
+        ({"f": lambda x: x}, r"shape \[4, 2\], not \[4\]"),
+        ({"f": abs, "g": abs}, "no extern `g`"),
+    ],
 )
 def test_a_bad_extern_is_named(externs, message):
     with pytest.raises(ScmError, match=message):
@@ -126,11 +138,16 @@ def test_gradients_reach_the_encoder_through_draws_and_under_do():
 
 
 def test_a_loop_of_ones_own_trains_blanks_that_then_answer_and_save(tmp_path):
-    rows = scmlang.loads("x ~ Bernoulli(0.3)\nk ~ Categorical(0.2, 0.5, 0.3)\ny ~ Normal(1 + 2 * x, 0.5)").sample(500, seed=0)
+    rows = scmlang.loads("x ~ Bernoulli(0.3)\nk ~ Categorical(0.2, 0.5, 0.3)\ny ~ Normal(1 + 2 * x, 0.5)").sample(
+        500, seed=0
+    )
     model = scmlang.loads("x ~ Bernoulli(?)\nk ~ Categorical(0.2, ?, ?)\ny ~ Normal(linear(x), ?)")
     with pytest.raises(ModelError, match="not fitted yet"):
         model.sample(1)
-    exact, optimiser = model.fit(rows), torch.optim.LBFGS(model.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+    exact, optimiser = (
+        model.fit(rows),
+        torch.optim.LBFGS(model.parameters(), max_iter=100, line_search_fn="strong_wolfe"),
+    )
 
     def closure():
         optimiser.zero_grad()
@@ -141,7 +158,11 @@ def test_a_loop_of_ones_own_trains_blanks_that_then_answer_and_save(tmp_path):
     assert float(model.loss(rows).detach()) == pytest.approx(-exact.log_prob(rows).mean(), abs=1e-6)
     model.save(tmp_path / "m.scm")
     for query in ("E(y)", "P(k = 1)"):
-        assert scmlang.load(tmp_path / "m.scm").query(query).value == model.query(query).value == pytest.approx(exact.query(query).value, abs=1e-3)
+        assert (
+            scmlang.load(tmp_path / "m.scm").query(query).value
+            == model.query(query).value
+            == pytest.approx(exact.query(query).value, abs=1e-3)
+        )
 
 
 def test_it_is_a_module_like_any_other(fitted):
@@ -163,16 +184,26 @@ def test_correcting_the_least_certain_concepts_helps_most(fitted):
         return accuracy(fitted.do_concepts({"c": new["c"]}, {"image": new["image"]}, share=share, policy=policy), new)
 
     assert corrected(0, "random") == accuracy(fitted, new)
-    assert accuracy(fitted, new) < corrected(1 / 3, "random") < corrected(1 / 3, "uncertainty") < corrected(1, "uniform") == 1
+    assert (
+        accuracy(fitted, new)
+        < corrected(1 / 3, "random")
+        < corrected(1 / 3, "uncertainty")
+        < corrected(1, "uniform")
+        == 1
+    )
 
 
 @pytest.mark.parametrize(("value", "mean"), [(1, 1), ("Bernoulli(0.5)", 0.5)])
-@pytest.mark.parametrize(("policy", "shares"), [("uniform", [1, 1, 0, 0]), ("random", [0.5] * 4), ("uncertainty", [0, 1, 1, 0])])
+@pytest.mark.parametrize(
+    ("policy", "shares"), [("uniform", [1, 1, 0, 0]), ("random", [0.5] * 4), ("uncertainty", [0, 1, 1, 0])]
+)
 def test_each_policy_gives_its_share_of_the_concepts_the_value(policy, shares, value, mean):
     model = scmlang.loads("x\na ~ Bernoulli(0.01)\nc: bool[3] ~ Bernoulli([0.3, 0.2, 0.02])")
     inputs, own = {"x": torch.zeros(20_000)}, np.array([0.01, 0.3, 0.2, 0.02])
     drawn = model.do_concepts({"a": value, "c": value}, inputs, share=0.5, policy=policy)(inputs, seed=0)
-    np.testing.assert_allclose([drawn["a"].mean(), *drawn["c"].mean(0)], own + np.array(shares) * (mean - own), atol=0.015)
+    np.testing.assert_allclose(
+        [drawn["a"].mean(), *drawn["c"].mean(0)], own + np.array(shares) * (mean - own), atol=0.015
+    )
 
 
 def test_labelled_concepts_can_be_corrected():
@@ -187,4 +218,6 @@ def test_a_concepts_effect_is_the_difference_of_two_interventions():
     effects = model.concept_effect("c", ["y", "z"], {"x": x.repeat(500)})
     np.testing.assert_allclose(effects, [[0.5 * x.sigmoid().mean(), 0], [0.5 * x.sigmoid().mean(), -2]], atol=0.01)
     assert (list(effects.index), list(effects.columns)) == (["c[0]", "c[1]"], ["y", "z"])
-    assert scmlang.load("models/smoking.scm").concept_effect("smoking", "cancer").iloc[0, 0] == pytest.approx(0.24, abs=0.005)
+    assert scmlang.load("models/smoking.scm").concept_effect("smoking", "cancer").iloc[0, 0] == pytest.approx(
+        0.24, abs=0.005
+    )

@@ -178,7 +178,8 @@ def test_a_threshold_on_a_noisy_value_is_a_probit_or_a_logit(rows, mechanism, pe
 
 def test_an_ordinal_probit_matches_statsmodels(rows):
     grades = pd.cut(rows.y, [-99, 2, 3.5, 99], labels=["low", "mid", "high"])
-    text = "param a\nparam b\nx\nlatent s ~ Normal(? * x, 1)\nm: {low, mid, high} = if s < a then low else if s < b then mid else high"
+    text = "param a\nparam b\nx\nlatent s ~ Normal(? * x, 1)\n"
+    text += "m: {low, mid, high} = if s < a then low else if s < b then mid else high"
     theirs = OrderedModel(grades, rows[["x"]]).fit(method="newton", disp=0)
     ours = fit(text, rows.assign(m=grades)).report.coefficients.estimate
     np.testing.assert_allclose([ours["s"].iloc[0], ours["a"].iloc[0]], theirs.params[:2], rtol=1e-4)

@@ -20,7 +20,7 @@ from scmlang.nets.blank import Blank
 def digest(tensors: Iterable[Tensor]) -> bytes:
     found = hashlib.blake2b()
     for tensor in tensors:
-        found.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy())
+        found.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return found.digest()
 
 
@@ -30,7 +30,7 @@ def _start_of(module: Callee) -> bytes:
 
 
 class Callees(Named[Callee]):
-    """What is not fitted starts at random, so that the caller's own loop can train it. Until then it answers nothing."""
+    """What is not fitted starts at random, for the caller's own loop to train. Until then it answers nothing."""
 
     def __init__(self, program: Program, externs: Externs | None) -> None:
         modules = stored_nets(program, externs)

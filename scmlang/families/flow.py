@@ -19,7 +19,7 @@ _BOUND = 5.0
 
 
 class Flow(Family):
-    """Its last axis holds the shift, the log of the stretch, and the spline. With `log_knots`, it is of the value's log."""
+    """Its last axis holds the shift, the log of the stretch, and the spline. `log_knots` are of the log."""
 
     def __init__(self, knots: Tensor | None = None, log_knots: Tensor | None = None) -> None:
         given = log_knots if knots is None else knots
@@ -27,17 +27,18 @@ class Flow(Family):
         self.in_logs, self.knots = knots is None, given
 
     def _spline(self) -> Any:
-        from zuko.transforms import MonotonicRQSTransform
+        from zuko.transforms import IdentityTransform, MonotonicRQSTransform
 
+        if self.knots.shape[-1] == 2:
+            return IdentityTransform()
         return MonotonicRQSTransform(*self.knots[..., 2:].split([BINS, BINS, BINS - 1], -1), bound=_BOUND)
 
     def _standard(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """With the log of its slope."""
         shift, log_stretch = self.knots[..., 0], self.knots[..., 1]
         inner = x.clamp(min=1e-300).log() if self.in_logs else x
-        return ((inner - shift) * (-log_stretch).exp()).clamp(
-            -1e100, 1e100
-        ), -log_stretch - inner * self.in_logs if self.in_logs else -log_stretch
+        standard = ((inner - shift) * (-log_stretch).exp()).clamp(-1e100, 1e100)
+        return standard, -log_stretch - inner if self.in_logs else -log_stretch
 
     def _values(self, scores: Tensor) -> Tensor:
         inner = torch.addcmul(self.knots[..., 0], self._spline().inv(scores), self.knots[..., 1].exp())

@@ -31,8 +31,8 @@ def write_values(editor: Editor, values: Mapping[str, Const], ids: Mapping[str, 
         if variable.role == "param" and variable.name in values:
             editor.set_mechanism(variable.name, f"= {show(values[variable.name])}")
         elif variable.learned and variable.body:
-            for node in _places(variable.body):
-                _write(editor, variable, node, values, ids)
+            for place in _places(variable.body):
+                _write(editor, variable, place, values, ids)
 
 
 def _places(node: Expr) -> Iterator[Expr]:

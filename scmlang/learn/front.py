@@ -73,7 +73,8 @@ class FittedQuestions:
     def __init__(self, program: Program, texts: Sequence[str], request: Request, *, about_rows: bool) -> None:
         if program.remarks:
             raise ScmError(
-                "this model is fitted already, so its numbers would count as known, and the interval would be too narrow. "
+                "this model is fitted already, so its numbers would count as known, and the interval would be too "
+                "narrow. "
                 "Use --fit on the unfitted model; or, if they are known, delete the `fitted` lines"
             )
         self.seed, self.fitting = (

@@ -118,7 +118,8 @@ def _marked(observations: Observations, sheet: Sheet, program: Program) -> Obser
                     ).any()
                 ):
                     raise ScmError(
-                        f"{sheet.label(int(off.byte().argmax()))}: the row is marked `{text}`, but `{name}` has another value"
+                        f"{sheet.label(int(off.byte().argmax()))}: the row is marked `{text}`, "
+                        f"but `{name}` has another value"
                     )
                 intervened[name] = rows | intervened.get(name, False)
     return replace(observations, intervened=intervened)

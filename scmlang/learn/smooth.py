@@ -87,7 +87,9 @@ class Smooth(Learner):
     def centre(self, cases: AllCases) -> None:
         self.mixing = torch.eye(len(self.unknowns), dtype=torch.float64)
         self.forget_cases(wholly=False)
-        uses = Counter(term.source for each in self.likelihoods.values() for own in each.predictors for term in own.terms)
+        uses = Counter(
+            term.source for each in self.likelihoods.values() for own in each.predictors for term in own.terms
+        )
         for name, likelihood in self.likelihoods.items():
             few = cases[name].few(2048)
             for at, (predictor, columns) in enumerate(
@@ -252,7 +254,9 @@ class Smooth(Learner):
         few, random = self.objective({name: cases[name].few(_TO_COMPARE) for name in self.likelihoods}), generator(0)
         if not math.isfinite(few.value(points[0])):
             return points[0]
-        outcomes = [maximise_within_ends(few, point, 50, 1e-4) for point in [*points, *starts.with_knees(few, points[-1])]]
+        outcomes = [
+            maximise_within_ends(few, point, 50, 1e-4) for point in [*points, *starts.with_knees(few, points[-1])]
+        ]
         for turn in range(_RESTARTS):
             around = points[-1] if turn % 2 == 0 else max(outcomes, key=lambda each: each.value).point
             outcomes.append(

@@ -92,7 +92,7 @@ def jittered(objective: Objective, point: Tensor, noise: Tensor) -> Tensor:
 
 
 def with_knees(objective: Objective, point: Tensor, most: int = 6) -> list[Tensor]:
-    """Points at which something like `x - k` changes sign among the cases, as it has to for a hinge or a step to matter."""
+    """Points at which something like `x - k` changes sign among the cases, as it must for a hinge or step to matter."""
     found = []
     for part in objective.parts:
         for predictor, design in zip(part.likelihood.predictors, part.designs, strict=True):

@@ -24,7 +24,7 @@ _MOST_VALIDATED = 8192
 class Training:
     """What is left as None is chosen from the data's size."""
 
-    epochs: int | None = None
+    epochs: float | None = None
     batch_size: int | None = None
     rate: float | None = None
     validation: float = 0.15
@@ -75,9 +75,9 @@ def train(
 ) -> Trained:
     """Leaves the parameters at their best on the held-out rows.
 
-    `paces` has each parameter's share of the rate. `rows` names the unit of each case, and a unit's cases are held out together. `steps` and `rate`
-    hold unless the settings say otherwise. Nothing before the share `warm_up` of the steps counts as best,
-    and the parameters stay as they are unless the held-out loss falls below `to_beat`.
+    `paces` has each parameter's share of the rate. `rows` names the unit of each case, and a unit's cases are held out
+    together. `steps` and `rate` hold unless the settings say otherwise. Nothing before the share `warm_up` of the
+    steps counts as best, and the parameters stay as they are unless the held-out loss falls below `to_beat`.
     """
     units, unit_of = rows.unique(return_inverse=True)
     held_units = min(round(settings.validation * len(units)), _MOST_VALIDATED)
@@ -107,7 +107,11 @@ def train(
                 continue
             trained, latest = float(torch.stack(losses).nanmean()), _copies(adam.parameters)
             torch._foreach_copy_(adam.parameters, average)
-            score = sum(float(loss(part, None)) * len(part) for part in held.split(2048)) / len(held) if len(held) else math.nan
+            score = (
+                sum(float(loss(part, None)) * len(part) for part in held.split(2048)) / len(held)
+                if len(held)
+                else math.nan
+            )
             history.append(Epoch(step * size / len(used), trained, score))
             losses, waited = [], waited + 1
             if step >= warm_up * steps and (score < best or (not len(held) and math.isfinite(trained))):

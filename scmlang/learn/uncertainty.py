@@ -135,7 +135,8 @@ class OfSmooth(Uncertainty):
                 Finding(
                     "no rows",
                     name,
-                    f"In {learner.title}, no row gives a slope for {self._titles(unseen)}, so that has no error, and may be a guess.",
+                    f"In {learner.title}, no row gives a slope for {self._titles(unseen)}, "
+                    "so that has no error, and may be a guess.",
                 )
             )
         if self.separated.any():

@@ -58,7 +58,9 @@ class Flow(Drawing):
                     :, None
                 ]
             )
-        outputs = nn.functional.linear(self._features(rows), head.flatten(0, 1), self.bias[span, :count].flatten()).double()
+        outputs = nn.functional.linear(
+            self._features(rows), head.flatten(0, 1), self.bias[span, :count].flatten()
+        ).double()
         outputs, unit = outputs.unflatten(1, (-1, count)), self.unit[span, None]
         place, spread = (
             self.level[span, None] + unit * outputs[..., :1],

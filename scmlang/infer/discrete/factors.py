@@ -299,7 +299,7 @@ def _is_one_draw(body: Expr, levels: int = 0) -> bool:
     draws = [end for end in outcomes(body) if isinstance(end, Draw)]
     alone = len(draws) == sum(isinstance(node, Draw) for node in walk(body))
     fits = not levels or 0 < body.type.levels <= levels
-    return alone and fits and len({draw.ranks for draw in draws}) == 1
+    return alone and fits and len({draw.ranks for draw in draws}) == 1 and len(noises(body)) == len(draws[0].ranks)
 
 
 def _has_density(outcome: Expr) -> bool:

@@ -52,7 +52,7 @@ def _written(trial: Trial, text: str, about: str, logs: Tensor) -> Trial:
 
 
 def added(normal: Trial, mean: str, scale: str, about: str, bench: Bench) -> Trial | None:
-    """The normal trial's mean and spread, with noise shaped as its residuals are. None if that would leave the support."""
+    """The normal trial's mean and spread, with noise shaped as its residuals are. None if it leaves the support."""
     means, scales = _predictors(normal, bench)
     scales = scales if scale == "?" else scales.exp()
     residuals = (bench.observed - means) / scales

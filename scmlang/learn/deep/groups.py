@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +57,24 @@ def groups_of(variables: Variables, deep: Collection[str], data: Observations) -
         return own + [node.key for node in variable.learned]
 
     return [group for group in joined({each.name: ties(each) for each in order}) if any(name in deep for name in group)]
+
+
+class _Stage(NamedTuple):
+    steps: int
+    rate: float
+    is_bent: bool = True
+
+
+def _stages(modules: Collection[Callee]) -> list[_Stage]:
+    flows = [each for each in modules if isinstance(each, Flow)]
+    if any(isinstance(each, Vae) for each in modules):
+        return [_Stage(4000, 0.01)]
+    if not flows:
+        return [_Stage(2500, 0.01)]
+    if len(modules) > 1 or flows[0].size > 1:
+        return [_Stage(1600, 0.01, is_bent=False), _Stage(800, 0.005)]
+    # With no parents, the column's own mean and spread are where the first stage would end.
+    return [_Stage(600, 0.02, is_bent=False)] * bool(flows[0].inputs) + [_Stage(400, 0.008)]
 
 
 class Group:
@@ -119,10 +138,7 @@ class Group:
     def _scaled(self) -> dict[str, Scaler]:
         """In causal order, as a network's inputs may come from others."""
         rows, cpu = self.rows[evenly(len(self.rows), _ROWS_TO_SCALE)], torch.device("cpu")
-        data = {
-            name: Given(*(each if each is None else each[rows] for each in self._given(name, cpu)))
-            for name in self.columns
-        }  # type: ignore[arg-type]
+        data = {name: self._given(name, cpu).map(lambda each: each[rows]) for name in self.columns}
         block, scalers = DeepObjective([], data, {}).block(slice(None), 1, self.random), {}
 
         def value_of(node: Expr) -> Tensor:
@@ -190,10 +206,7 @@ class Group:
             return (losses.mean() if weights is None else losses @ weights[own] / len(own)) + penalty
 
         moving = {each: self._pace(module) for module in modules for each in module.parameters() if each.requires_grad}
-        is_large, has_vae = (
-            sum(each.numel() for each in moving) > _LARGE,
-            any(isinstance(each, Vae) for each in modules),
-        )
+        is_large = sum(each.numel() for each in moving) > _LARGE
         title = ", ".join(self.names[:3])
         with contextlib.ExitStack() as stack:
             if alone and (is_large or self.has_externs):
@@ -202,19 +215,20 @@ class Group:
                 # Dropout draws from the caller's own generator.
                 stack.enter_context(torch.random.fork_rng([device] * (device.type == "cuda")))
                 torch.default_generator.manual_seed(settings.seed % 2**63)
-            flows = [each for each in modules if isinstance(each, Flow)]
-            for is_bent in ((False, True) if flows else (True,)) if moving else ():
-                for flow in flows:
-                    flow.is_bent = is_bent
+            stages, epochs = _stages(modules), settings.training.epochs
+            for stage in stages if moving else ():
+                own_epochs = epochs and epochs * stage.steps / sum(each.steps for each in stages)
+                for flow in (each for each in modules if isinstance(each, Flow)):
+                    flow.is_bent = stage.is_bent
                 earlier = min((each.validation for each in self.history), default=math.nan)
                 history = train(
                     loss,
                     moving,
                     torch.arange(len(rows)),
-                    settings.training,
+                    replace(settings.training, epochs=own_epochs),
                     self.random,
-                    steps=4000 if has_vae else 800 if self.history else 1600 if flows else 2500,
-                    rate=0.005 if self.history else 0.01,
+                    steps=stage.steps,
+                    rate=stage.rate,
                     warm_up=max((each.warm_up for each in drawings), default=0),
                     also_kept=[each for module in modules if isinstance(module, Extern) for each in module.buffers()],
                     to_beat=math.inf if math.isnan(earlier) else earlier - _WORTH_SPLINES,
@@ -261,8 +275,8 @@ class Group:
                     .any(0)
                 ).any():
                     raise EvidenceError(
-                        f"{self.data.label(int(some[off.byte().argmax()]))}: `{step.name}` does not obey its equation, even "
-                        "once trained. Give it noise, as in `+ Normal(0, ?)`"
+                        f"{self.data.label(int(some[off.byte().argmax()]))}: `{step.name}` does not obey its equation, "
+                        "even once trained. Give it noise, as in `+ Normal(0, ?)`"
                     )
 
     def rows_of(self, name: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,7 +44,10 @@ class Given(NamedTuple):
     """Where it is known, and followed its own mechanism."""
 
     def at(self, rows: Tensor | slice) -> Given:
-        return Given(*(None if each is None else each[rows][None] for each in self))  # type: ignore[arg-type]
+        return self.map(lambda each: each[rows][None])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Given:
+        return Given(change(self.values), *(None if each is None else change(each) for each in self[1:]))
 
     @classmethod
     def of(cls, values: Tensor, intervened: Tensor | None = None) -> Given:
@@ -188,7 +191,7 @@ def centred(body: Expr, means: Mapping[str, Expr]) -> Expr:
     """With each of these blanks' terms less its mean."""
 
     def rule(node: Expr) -> Expr:
-        key = getattr(node.args[0], "key", None) if len(node.args) == 2 else None
+        key = getattr(node.args[0], "key", "") if len(node.args) == 2 else ""
         if key in means and not isinstance(node, Net):
             return build.with_args(node, [node.args[0], build.weighted([node.args[1], means[key]], [1.0, -1.0])])
         return node

@@ -35,7 +35,8 @@ def outcome(text: str, values: Tensor, program: Program) -> Outcome:
         if len(settings) == len(node.settings) and settings.keys() <= set(variables[ref.name].inputs) and is_direct:
             return Outcome(ref.name, settings, values)
     raise ScmError(
-        f"`{text}` must be a variable with some of its parents set to constants, as in y{{t = 1}}, and none of the others affected"
+        f"`{text}` must be a variable with some of its parents set to constants, as in y{{t = 1}}, "
+        "and none of the others affected"
     )
 
 

@@ -198,7 +198,8 @@ def evaluate(prepared: Prepared, treatments: Sequence[str] | None, settings: Set
     if biased or doubtful:
         left_out = f", and {counted(doubtful, 'failed test')} of independence left out" * bool(doubtful)
         notes.append(
-            f"Which cells are missing depends on what follows from {listing(biased) or 'some variables'}, so their whole rows are "
+            f"Which cells are missing depends on what follows from {listing(biased) or 'some variables'}, "
+            "so their whole rows are "
             f"a biased sample. Their calibration is not judged{left_out}."
         )
     summed = [scores.score(name, own, noiseless=name in scoring.noiseless) for name, own in predicted.items()]

@@ -128,7 +128,7 @@ def holm(chances: Sequence[float]) -> list[float]:
 def test_graph(
     graph: nx.DiGraph, tester: Tester, may_bias: Callable[[str, Sequence[str]], bool]
 ) -> tuple[list[Test], list[MissingEdge], int]:
-    """The tests, the clearest failures first; few edges that would account for those; and the number that were left out."""
+    """The tests, the clearest failures first; few edges that would account for those; and how many were left out."""
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for first, second, given in implied_independences(graph, tester.parts):
         groups.setdefault((second, given), []).append(first)
