@@ -20,7 +20,7 @@ from scmlang.ir.nodes import Net
 from scmlang.ir.printer import show_type
 from scmlang.ir.program import Program, StoredNet
 
-_FORMAT = "scmlang 1"
+_FORMAT = 1
 
 
 def layout_of(node: Net) -> str:
@@ -48,15 +48,15 @@ def _read(path: PathLike) -> dict[str, StoredNet]:
 
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            layouts = dict(file.metadata() or {})
-            if (written := layouts.pop("format", "")) != _FORMAT:
-                cause = "a later release of scmlang" if written.startswith("scmlang") else "another program"
+            about = json.loads((file.metadata() or {}).get("scmlang", "{}"))
+            if "format" not in about or about["format"] != _FORMAT:
+                cause = "a later release of scmlang" if about else "another program"
                 raise ScmError(f"{path} was written by {cause}")
-            nets = {id_: StoredNet(layout, {}) for id_, layout in layouts.items()}
+            nets = {id_: StoredNet(layout, {}) for id_, layout in dict(about["layouts"]).items()}
             for key in file.keys():  # noqa: SIM118
                 id_, _, name = key.partition("/")
                 nets[id_].arrays[name] = file.get_tensor(key)  # type: ignore[index]
-    except (OSError, safetensors.SafetensorError, KeyError, TypeError) as error:
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise ScmError(f"cannot read {path}: {files.reason(error)}") from error
     return nets
 
@@ -99,7 +99,9 @@ def _write(path: Path, nets: Mapping[str, StoredNet]) -> None:
     from safetensors.numpy import save
 
     arrays = {f"{id_}/{name}": array for id_, net in nets.items() for name, array in net.arrays.items()}
-    files.write_bytes(path, save(arrays, {"format": _FORMAT} | {id_: net.layout for id_, net in nets.items()}))
+    about = {"format": _FORMAT, "layouts": {id_: net.layout for id_, net in nets.items()}}
+    # One entry, as safetensors writes several in an order that changes from run to run.
+    files.write_bytes(path, save(arrays, {"scmlang": json.dumps(about, sort_keys=True)}))
 
 
 def write_pair(model: PathLike, text: str, nets: Mapping[str, StoredNet]) -> None:
