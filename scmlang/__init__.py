@@ -9,20 +9,25 @@ from scmlang.errors import EvidenceError, FitWarning, ModelError, RangeError, Sc
 
 if TYPE_CHECKING:
     from scmlang.compile.modules import ParametricCPD
+    from scmlang.generator.config import GeneratorConfig
     from scmlang.infer.questions import Answer
     from scmlang.model import ProbabilisticModel, load, loads
+    from scmlang.studies import Study, generate
 
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "EvidenceError",
     "FitWarning",
+    "GeneratorConfig",
     "ModelError",
     "ParametricCPD",
     "ProbabilisticModel",
     "RangeError",
     "ScmError",
+    "Study",
     "Unanswerable",
+    "generate",
     "load",
     "loads",
 ]
@@ -31,7 +36,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # These need torch, which takes a second to import.
     if name in __all__:
-        return getattr(importlib.import_module("scmlang.model"), name)
+        module = "studies" if name in ("GeneratorConfig", "Study", "generate") else "model"
+        return getattr(importlib.import_module(f"scmlang.{module}"), name)
     raise AttributeError(f"module 'scmlang' has no attribute {name!r}")
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +24,19 @@ if TYPE_CHECKING:
     from scmlang.model import ProbabilisticModel
 
 POLICIES = ("uniform", "random", "uncertainty")
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """With no dropout, gradients or change to batch statistics. Each part then goes back to its own mode."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def _doubts(variable: Variable, chances: Tensor) -> Tensor:
@@ -117,11 +131,17 @@ def outcome_names(variable: Variable) -> list[str]:
 def effects(
     model: ProbabilisticModel, of: Sequence[str], on: Sequence[str], inputs: Mapping[str, Any], draws: int, seed: int
 ) -> pd.DataFrame:
+    import networkx as nx
     import pandas as pd
 
     variables, serial, figures = dict(model.variables), len(model.program.applied), {}
     rows = len(next(iter(inputs.values()))) if inputs else draws
+    if not (of and on and rows):
+        raise ScmError("a concept's effect needs at least one concept, one output and one row")
     for variable, at in components(of, variables):
+        # What the concept causes has to follow it, whatever the rows say.
+        caused = nx.descendants(model.graph, variable.name)
+        given = {name: own for name, own in inputs.items() if name not in caused}
         mask = torch.zeros(variable.type.size, dtype=torch.float64, device="cpu").index_fill_(0, torch.tensor([at]), 1)
         masks, ends = {variable.name: mask.reshape(variable.type.shape).expand(rows, *variable.type.shape)}, []
         for value in (1.0, 0.0):
@@ -131,9 +151,9 @@ def effects(
                 if variable.type.shape
                 else model._with((setting,), {})
             )
-            with torch.no_grad():
+            with evaluating(model.nets):
                 runs = [
-                    world(inputs, output="mean", n=rows, seed=seed + turn, outputs=on)
+                    world(given, output="mean", n=rows, seed=seed + turn, outputs=on)
                     for turn in range(min(max(-(-draws // rows), 2), 50))
                 ]
             ends.append(torch.stack([torch.cat([each[name].reshape(rows, -1) for name in on], dim=1) for each in runs]))

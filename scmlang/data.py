@@ -97,13 +97,13 @@ class DataFile:
 class DataInMemory:
     """A DataFrame, a dict of tensors, or a file that is read whole."""
 
-    def __init__(self, data: Any, variables: Variables, given: Given = None) -> None:
+    def __init__(self, data: Any, variables: Variables, given: Given = None, names: str | None = None) -> None:
         self.schema = Schema(variables, given)
         self.as_tensors = isinstance(data, Mapping) and any(isinstance(values, Tensor) for values in data.values())
         self.others = {name: own for name, own in data.items() if name not in variables} if self.as_tensors else {}
         codes: dict[str, Array] = {}
         if isinstance(data, str | os.PathLike):
-            file = DataFile(data, variables, given)
+            file = DataFile(data, variables, given, names)
             batches = list(file.batches())
             codes = {name: np.concatenate([each.units.columns[name] for each in batches]) for name in file.evidence}
             whole = [pa.chunked_array(parts) for parts in zip(*(each.cells for each in batches), strict=True)]

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from scmlang.data import DataInMemory, Given
+    from scmlang.explain.front import Explanation
     from scmlang.learn.judging.evaluation import Evaluation
     from scmlang.learn.report import FitReport
 
@@ -218,7 +219,7 @@ class ProbabilisticModel(nn.Module):
         settings, tensors = concepts.settings_for(values, self._fragments, len(applied))
         if not settings:
             raise ScmError("do_concepts needs a value for at least one concept")
-        with torch.no_grad():
+        with concepts.evaluating(self.nets):
             means = self(inputs, output="mean", seed=answer_seed(seed), outputs=list(values))
         masks = concepts.chosen([self._variables[name] for name in values], means, share, policy, answer_seed(seed))
         settings, more = concepts.only_where(settings, masks, self._variables, len(applied))
@@ -237,14 +238,16 @@ class ProbabilisticModel(nn.Module):
 
         The inputs' rows are repeated until there are `n` draws. `attrs["stderr"]` has the simulation errors.
         """
-        of, on = ([each] if isinstance(each, str) else list(each) for each in (of, on))
+        of, on = (list(each) if isinstance(each, list | tuple) else [str(each)] for each in (of, on))
         return concepts.effects(
             self, of, on, arguments.inputs(inputs, self._variables), row_count(n, 2), answer_seed(seed)
         )
 
     def _with(self, settings: Intervention, tensors: Mapping[str, Tensor]) -> ProbabilisticModel:
         applied = self.program.applied + (settings,) * bool(settings)
-        return ProbabilisticModel(replace(self.program, applied=applied), self, tensors)
+        changed = ProbabilisticModel(replace(self.program, applied=applied), self, tensors)
+        changed.training = self.training
+        return changed
 
     def query(
         self,
@@ -390,6 +393,27 @@ class ProbabilisticModel(nn.Module):
         request = front.Request(data, weights, interventions, seed=answer_seed(seed), externs=self.externs)
         return front.evaluate(self._as_it_stands(), request, [treatment] if isinstance(treatment, str) else treatment)
 
+    def explain(
+        self,
+        target: str,
+        data: Any = None,
+        *,
+        baseline: Any = None,
+        given: Given = None,
+        n: int | None = None,
+        seed: int | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> Explanation:
+        """What drives the target's variance; with `data`, each row's outlier; with a `baseline` too, its change."""
+        from scmlang.explain import front
+
+        if any(map(is_per_row, self._supplied)):
+            raise ScmError("a model whose intervention has a value for each row cannot be explained")
+        new, old = (
+            asking.read(each, self._variables, given if each is not None else None, {})[0] for each in (data, baseline)
+        )
+        return front.explain(self._compiled(), target, new, old, Effort.asked(n, tolerance), answer_seed(seed))
+
     def _evidence(
         self, data: Any, given: Given, draws: int | None, tolerance: float, tensors: Mapping[str, Tensor] | None = None
     ) -> tuple[DataInMemory, Units, Effort, int | None]:
@@ -440,11 +464,16 @@ class ProbabilisticModel(nn.Module):
             if not torch.equal(value, start[name])
         }
 
-    def draw(self, path: PathLike) -> None:
-        """Write the graph as `.svg`, `.png`, `.pdf`, `.dot` or `.mmd` (Mermaid)."""
+    def draw(self, path: PathLike, *, strengths: bool = False) -> None:
+        """Write the graph as `.svg`, `.png`, `.pdf`, `.dot` or `.mmd` (Mermaid). `strengths` sets arrows' widths."""
         from scmlang.graph import diagram, render
 
-        render.save(diagram.diagram(self.program, self._moved_values()), path)
+        picture = diagram.diagram(self.program, self._moved_values())
+        if strengths:
+            from scmlang.explain.front import arrow_shares
+
+            picture = diagram.with_strengths(picture, arrow_shares(self._compiled().variables))
+        render.save(picture, path)
 
     def _repr_svg_(self) -> str | None:
         from scmlang.graph import diagram, render

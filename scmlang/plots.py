@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from scmlang.learn.training import Epoch
 
 MOST_PANELS = 12
+_MOST_BARS = 20
 _COLOURS = ("#1f6fb2", "#e08600")
 
 
@@ -53,6 +54,18 @@ def _save(figure: Any, path: str) -> None:
         warnings.filterwarnings("ignore", "Glyph")
         figure.savefig(content, format=files.extension(path)[1:], dpi=150)
     files.write_bytes(path, content.getvalue())
+
+
+def plot_bars(tables: Mapping[str, pd.DataFrame], path: str) -> None:
+    """A panel for each table of values and their errors, with its first rows. The lines are 95% intervals."""
+    figure, panels = _panels(len(tables), 6)
+    for panel, (title, table) in zip(panels, tables.items(), strict=True):
+        values, errors = table.iloc[:_MOST_BARS].fillna(0).to_numpy().T
+        panel.barh(range(len(values)), values, xerr=1.96 * errors, color=[_COLOURS[int(each < 0)] for each in values])
+        panel.set_yticks(range(len(values)), list(map(_text, table.index[:_MOST_BARS])))
+        panel.invert_yaxis()
+        panel.set_title(_text(title), fontsize=10)
+    _save(figure, path)
 
 
 def plot_answers(answers: Sequence[Answer], path: str) -> None:

@@ -221,3 +221,40 @@ def test_a_concepts_effect_is_the_difference_of_two_interventions():
     assert scmlang.load("models/smoking.scm").concept_effect("smoking", "cancer").iloc[0, 0] == pytest.approx(
         0.24, abs=0.005
     )
+
+
+@pytest.fixture(scope="module")
+def line():
+    return scmlang.loads("x ~ Normal(0, 1)\ny ~ Normal(100 + 20 * x + x^2, 0.3)").sample(400, seed=0)
+
+
+@pytest.mark.parametrize("mean", ["linear(f(x))", "mlp(f(x))"])
+def test_an_array_from_a_fixed_extern_is_fitted_around(line, mean):
+    externs = {"f": lambda x: torch.stack([x, x * x], 1)}
+    fitted = scmlang.loads(f"extern f: real[2]\nx\ny ~ Normal({mean}, ?)", externs=externs).fit(line)
+    assert fitted.query("E(y | do(x = 1))").value == pytest.approx(121, abs=0.3)
+
+
+def test_an_extern_reaches_weights_far_from_its_start(line):
+    model = scmlang.loads("extern f: real\nx\ny ~ Normal(f([x, x^2]), ?)", externs={"f": nn.Linear(2, 1)})
+    assert model.fit(line).query("E(y | do(x = 1))").value == pytest.approx(121, abs=0.15)
+
+
+def test_an_extern_that_works_in_place_changes_no_input():
+    x, model = torch.tensor([-1.0, 2.0]).double(), "extern f: real\nx\ny = f(x)"
+    for function in (nn.ReLU(inplace=True), torch.relu_):
+        assert scmlang.loads(model, externs={"f": function})({"x": x})["x"].tolist() == x.tolist() == [-1, 2]
+
+
+def test_a_concepts_effect_moves_no_statistics_and_ignores_what_the_concept_causes(fitted):
+    model, new = copy.deepcopy(fitted).train(), pictures(50, 1)
+    effects = model.concept_effect("c", "y", {"image": new["image"], "y": new["y"]}, n=100)
+    np.testing.assert_array_equal(effects, fitted.concept_effect("c", "y", {"image": new["image"]}, n=100))
+    assert model.externs["encoder"].training
+    assert torch.equal(model.externs["encoder"][2].running_mean, fitted.externs["encoder"][2].running_mean)
+
+
+def test_externs_that_share_weights_are_refused(line):
+    net, text = nn.Linear(1, 1), "extern f: real\nextern g: real\nx\ny ~ Normal(f(x) + g(x^2), ?)"
+    with pytest.raises(ScmError, match="share weights"):
+        scmlang.loads(text, externs={"f": net, "g": net}).fit(line)

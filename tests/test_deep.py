@@ -211,3 +211,14 @@ def test_a_flow_trains_on_a_gpu(truth):
         truth.sample(500, seed=1),
     )
     assert (truth.log_prob(new) - fitted.log_prob(new)).mean() < 0.04
+
+
+@pytest.mark.parametrize("mechanism", ["Flow(x)", "VAE(x, latent=1)"])
+def test_a_child_that_pins_its_missing_parent_keeps_its_slope_and_spread(mechanism):
+    rows = scmlang.loads("x ~ Normal(0, 1)\ny ~ Normal(2 * x, 0.3)").sample(600, seed=0)
+    rows.loc[(rows.y > 0.5) & (rows.index % 3 > 0), "x"] = np.nan
+    fitted = scmlang.loads(f"x ~ Normal(0, 1)\ny ~ {mechanism}").fit(rows, epochs=60)
+    assert fitted.query("E(y{x = 1} - y{x = 0})").value == pytest.approx(2, abs=0.12)
+    assert fitted.query("Var(y | do(x = 1))").value ** 0.5 == pytest.approx(0.3, abs=0.08)
+    with pytest.raises(Unanswerable, match="missing cells of `x`"):
+        scmlang.loads("x ~ Normal(0, 1)\ny = mlp(x, Normal(0, 1))").fit(rows)

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import scmlang
-from scmlang.cli import check, convert, display, draw, evaluate, fit, query, run
+from scmlang.cli import check, convert, display, draw, evaluate, explain, fit, generate, query, run
 from scmlang.errors import ModelError, RangeError, ScmError
 
 app = typer.Typer(
@@ -43,7 +43,17 @@ def _top(
     """
 
 
-for _command in (run.run, query.query, fit.fit, evaluate.evaluate, check.check, draw.draw, convert.convert):
+for _command in (
+    run.run,
+    query.query,
+    fit.fit,
+    evaluate.evaluate,
+    explain.explain,
+    generate.generate,
+    check.check,
+    draw.draw,
+    convert.convert,
+):
     app.command(no_args_is_help=True)(_command)
 
 

@@ -35,6 +35,9 @@ def draw(
         str | None,
         typer.Option("--query", metavar="Q", help="Draw this query's worlds, and the noise that they share."),
     ] = None,
+    strengths: Annotated[
+        bool, typer.Option("--strengths", help="Show each arrow's strength, as its width and a share of the variance.")
+    ] = False,
     output: Annotated[
         str | None,
         typer.Option("-o", "--output", metavar="OUT", help="A .svg, .png, .pdf, .dot or .mmd (Mermaid) file."),
@@ -54,7 +57,7 @@ def draw(
       scmlang draw models/smoking.scm --format mermaid
     """
     from scmlang.graph import render
-    from scmlang.graph.diagram import diagram
+    from scmlang.graph.diagram import diagram, with_strengths
     from scmlang.graph.twin_network import twin_network
     from scmlang.syntax.fragments import Fragments
 
@@ -63,6 +66,13 @@ def draw(
     if do:
         program = replace(program, applied=(*program.applied, Fragments(program).intervention(do, "--do")))
     picture = twin_network(program, Fragments(program).query(query)) if query else diagram(program)
+    if strengths and query:
+        raise ScmError("--strengths is for the model's own graph, so it cannot go with --query")
+    if strengths:
+        from scmlang.explain.front import arrow_shares
+        from scmlang.infer.scene import ready_to_run
+
+        picture = with_strengths(picture, arrow_shares(ready_to_run(program)))
     if format_ not in (None, *render.FORMATS.values()):
         raise ScmError(f"unknown format `{format_}`: use dot, mermaid, svg, png or pdf")
     if output in (None, "-"):

@@ -68,8 +68,8 @@ class Run:
         # An intervention can complete a model that would not run without it.
         return worlds, shown[-1:] if any(each.body is None for each in self.declared.values()) else shown
 
-    def simulated(self, output: str | None, device: str | None) -> Result:
-        rows, simulation = self.rows or _ROWS, Simulation(*self._worlds())
+    def simulated(self, output: str | None, device: str | None, *, measured_only: bool = False) -> Result:
+        rows, simulation = self.rows or _ROWS, Simulation(*self._worlds(), measured_only=measured_only)
         sampler = Sampler(simulation.plan, self.parameters, self.seed, device_named(device))
         with ExitStack() as stack:
             writer = stack.enter_context(_writing(output, column_names(simulation.variables))) if output else None

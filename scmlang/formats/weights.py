@@ -27,7 +27,9 @@ def layout_of(node: Net) -> str:
     if node.kind == "extern":
         return json.dumps({"kind": node.kind, "output": node.type.shape})
     inputs = [show_type(arg.type) if arg.type.labels else list(arg.type.shape) for arg in node.args]
-    kind = "positive " * (node.type.kind == "positive") + node.kind
+    kind = (
+        "positive " * (node.type.kind == "positive") + f"{node.activation} " * (node.activation != "silu") + node.kind
+    )
     return json.dumps({"kind": kind, "inputs": inputs, "hidden": node.hidden, "output": node.type.shape})
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
@@ -29,6 +30,7 @@ class Edge(NamedTuple):
     child: str
     label: str = ""
     look: Literal["plain", "cut", "added", "noise"] = "plain"
+    width: float | None = None
 
 
 class Diagram(NamedTuple):
@@ -58,6 +60,17 @@ def diagram(program: Program, values: Mapping[str, Const] | None = None) -> Diag
         )
         picture.edges.extend(Edge(each, name, look="cut") for each in old if each not in new)
     return picture
+
+
+def with_strengths(picture: Diagram, shares: Mapping[tuple[str, str], float]) -> Diagram:
+    """Each arrow is labelled with its share of its child's variance, and is as wide as that is large."""
+
+    def weighed(edge: Edge) -> Edge:
+        if edge.look == "cut" or not math.isfinite(share := shares.get((edge.parent, edge.child), 0.0)):
+            return edge._replace(label="")
+        return edge._replace(label=f"{max(share, 0):.0%}", width=round(0.5 + 5 * min(max(share, 0), 1), 1))
+
+    return picture._replace(edges=list(map(weighed, picture.edges)))
 
 
 def shortened(text: str) -> str:

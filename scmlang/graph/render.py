@@ -98,9 +98,8 @@ def dot(picture: Diagram) -> str:
     for node in picture.nodes:
         graph.node(ids[node.name], label(node.title, node.caption), **_NODES[node.look])
     for edge in picture.edges:
-        graph.edge(
-            ids[edge.parent], ids[edge.child], label(f" {edge.label}") if edge.label else None, **_EDGES[edge.look]
-        )
+        style = _EDGES[edge.look] | ({"penwidth": str(edge.width)} if edge.width else {})
+        graph.edge(ids[edge.parent], ids[edge.child], label(f" {edge.label}") if edge.label else None, **style)
     return graph.source
 
 
@@ -121,6 +120,7 @@ def mermaid(picture: Diagram) -> str:
     for edge in picture.edges:
         weight = f"|{label(edge.label)}|" if edge.label else ""
         lines.append(f"  {ids[edge.parent]} {_MERMAID_ARROWS[edge.look]}{weight} {ids[edge.child]}")
+    lines += [f"  linkStyle {at} stroke-width:{edge.width}px" for at, edge in enumerate(picture.edges) if edge.width]
     for look in dict.fromkeys(node.look for node in picture.nodes):
         style = _NODES[look]
         dashes = ",stroke-dasharray:4" * ("dashed" in style.get("style", ""))

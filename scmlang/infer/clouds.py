@@ -96,6 +96,9 @@ class Clouds:
         if self.enumerated:
             yield self._cloud(rows, index, self._every_case(len(rows)), 1, INVERSION)
             return
+        if self.effort.is_hasty:
+            yield self._weighted(rows, index, self.draws)
+            return
         if self.effort.only_checks:
             yield from self._any_that_fit(rows, index)
             return

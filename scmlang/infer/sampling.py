@@ -31,7 +31,9 @@ np.empty(2**25 - 2**16, np.uint8)
 
 def device_named(device: str | torch.device | None) -> torch.device:
     try:
-        return torch.empty(0, device="cpu" if device is None else device).device
+        probe = torch.empty(1, device="cpu" if device is None else device)
+        probe.cpu()
+        return probe.device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise ScmError(f"the device {device!r} is not available: {str(error).splitlines()[0]}") from None
 

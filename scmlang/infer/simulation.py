@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 
 
 class Simulation:
-    def __init__(self, worlds: Worlds, shown: Sequence[World]) -> None:
+    def __init__(self, worlds: Worlds, shown: Sequence[World], *, measured_only: bool = False) -> None:
         """Rows are those of the last world shown."""
         self.variables = [variable for variable in shown[-1].variables.values() if variable.visible]
+        self.variables = [each for each in self.variables if each.role == "endogenous" or not measured_only]
         self.sources = {each.name: [worlds.ref(each.name, world).name for world in shown] for each in self.variables}
         self.plan = Plan(worlds.joint, (name for names in self.sources.values() for name in names))
         self.shown_as: dict[str, Variable] = {name: each for each in self.variables for name in self.sources[each.name]}

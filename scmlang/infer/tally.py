@@ -45,6 +45,8 @@ class Effort:
     """Each row's own answer is wanted, and not only their average."""
     only_checks: bool = False
     """All that is asked is whether the evidence is possible."""
+    is_hasty: bool = False
+    """The first weighted draws decide, and evidence that none of them meets counts as impossible."""
     picks: int = 1
     """How many draws will be handed out for each row."""
     root_slots: int = 8

@@ -57,6 +57,7 @@ class Net(Expr):
     hidden: tuple[int, ...]
     stored: str | None
     """The id of its weights, once it is fitted."""
+    activation: str = "silu"
 
     @property
     def inputs(self) -> tuple[Expr, ...]:

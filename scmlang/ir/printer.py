@@ -99,6 +99,7 @@ def _printed(node: Expr) -> Printed:
         case Net():
             options = [f"latent={node.args[-1].type.size}"] * (node.kind == "VAE") if node.args else []
             options += [f"hidden={list(node.hidden)}"] * bool(node.hidden)
+            options += [f"activation={node.activation}"] * (node.activation != "silu")
             options += [f"id={quote(node.stored)}"] if node.stored else []
             return f"{node.kind}({', '.join([*map(show, node.inputs), *options])})", _ATOM
         case Supplied():

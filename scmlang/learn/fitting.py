@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import nn
 
 from scmlang.compile.callees import as_stored, extern_modules
-from scmlang.errors import ModelError
+from scmlang.errors import ModelError, ScmError
 from scmlang.families.elementwise import lazy
 from scmlang.formats.models import with_numbers
 from scmlang.infer import parallel
@@ -25,16 +25,12 @@ from scmlang.learn.estimation import Settings
 from scmlang.learn.learner import Finding, Learner
 from scmlang.learn.observations import reals
 from scmlang.learn.preparing import Prepared
-from scmlang.learn.report import Coefficient, FitReport, Mechanism
+from scmlang.learn.report import SIMULATION_ONLY, Coefficient, FitReport, Mechanism
 from scmlang.learn.solution import Solution
 from scmlang.learn.uncertainty import Uncertainty
 from scmlang.learn.unknowns import titles_in
 from scmlang.nets import Callee
 from scmlang.syntax.editing import Editor
-
-SIMULATION_ONLY = (
-    "The error is simulation error only. For the data's uncertainty, use `query --fit` on the unfitted model."
-)
 
 
 class Fitting:
@@ -46,6 +42,11 @@ class Fitting:
             key: copy.deepcopy(each) if isinstance(each.function, nn.Module) else each
             for key, each in extern_modules(prepared.program, settings.externs).items()
         }
+        owners: dict[int, str] = {}
+        for name, module in ((name, each) for name, each in settings.externs.items() if isinstance(each, nn.Module)):
+            for weight in (each for each in module.parameters() if each.requires_grad):
+                if (other := owners.setdefault(id(weight), name)) != name:
+                    raise ScmError(f"the externs `{other}` and `{name}` share weights; declare one, and call it twice")
         outcomes = [outcome(text, values, prepared.program) for text, values in prepared.outcomes.items()]
         self.division = division = Division(
             prepared.program, self.data, self._externs, self._wanted_deep(prepared, outcomes)

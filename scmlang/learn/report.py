@@ -14,6 +14,10 @@ from scmlang.learn.training import Epoch
 if TYPE_CHECKING:
     import pandas as pd
 
+SIMULATION_ONLY = (
+    "The error is simulation error only. For the data's uncertainty, use `query --fit` on the unfitted model."
+)
+
 
 class Coefficient(NamedTuple):
     variable: str

@@ -48,6 +48,8 @@ class Sheet:
         interventions: str | None = None,
         outcomes: Mapping[str, str] | None = None,
     ) -> None:
+        if not isinstance(outcomes, Mapping | None):
+            raise ScmError('`oracle` gives each outcome its column, as in {"y{t = 1}": "mu1"}')
         self.weights, self.interventions, self.outcomes = weights, interventions, outcomes or {}
         extras = [(weights, REAL), (interventions, Type("label")), *((name, REAL) for name in self.outcomes.values())]
         wanted = dict(variables)

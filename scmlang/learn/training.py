@@ -80,7 +80,7 @@ def train(
     steps counts as best, and the parameters stay as they are unless the held-out loss falls below `to_beat`.
     """
     units, unit_of = rows.unique(return_inverse=True)
-    held_units = min(round(settings.validation * len(units)), _MOST_VALIDATED)
+    held_units = min(round(settings.validation * len(units)), len(units) - 1, _MOST_VALIDATED)
     is_held = torch.randperm(len(units), generator=generator(random.initial_seed()))[unit_of] < held_units
     held, used = is_held.nonzero()[:, 0], (~is_held).nonzero()[:, 0]
     size = min(int(settings.batch_size or 0) or min(max(len(used) // 16, 64), 512), len(used))

@@ -21,7 +21,7 @@ _NUMBERS_AT_ONCE = 2**20
 class Extern(Callee):
     def __init__(self, name: str, output: Type, function: Callable[..., Tensor]) -> None:
         super().__init__()
-        if not callable(function):
+        if not callable(function) or isinstance(function, type):
             raise ScmError(f"the extern `{name}` must be a torch module or a function, not {type(function).__name__}")
         self.name, self.output, self.function = name, output, function
 
@@ -38,12 +38,13 @@ class Extern(Callee):
             ) from None
 
     def _prepared(self, value: Tensor, type_: Type) -> Tensor:
+        """A copy, as the function may work in place."""
         if not isinstance(self.function, nn.Module):
-            return value.long() if type_.labels else value
+            return value.long() if type_.labels else value.clone()
         like = next((each for each in self.function.state_dict().values() if each.is_floating_point()), value)
         if type_.labels:
             return value.to(like.device, torch.long)
-        return (value if type_.shape else value[:, None]).to(like)
+        return (value if type_.shape else value[:, None]).to(like, copy=True)
 
     def forward(self, rows: list[Tensor], types: tuple[Type, ...]) -> Tensor:
         given = self.function(*map(self._prepared, rows, types))

@@ -16,6 +16,7 @@ class Mlp(Network):
 
     def __init__(self, node: Net) -> None:
         super().__init__(node, node.hidden[-1] + sum(len(arg.type.labels) or arg.type.size for arg in node.args))
+        self.activation = node.activation
         sizes = [self.inputs, *node.hidden]
         self.weights = nn.ParameterList(parameter(after, before) for before, after in itertools.pairwise(sizes))
         self.biases = nn.ParameterList(parameter(size) for size in node.hidden)
@@ -24,4 +25,4 @@ class Mlp(Network):
         randomise_layers(self.weights, self.biases, random)
 
     def features(self, standard: Tensor) -> Tensor:
-        return with_hidden(standard, self.weights, self.biases)
+        return with_hidden(standard, self.weights, self.biases, self.activation)

@@ -168,9 +168,9 @@ def weight_penalty(weights: Any, head: Tensor) -> Tensor:
     return 0.5 * (head.square().sum() + layers)
 
 
-def with_hidden(rows: Tensor, weights: Any, biases: Any) -> Tensor:
+def with_hidden(rows: Tensor, weights: Any, biases: Any, activation: str = "silu") -> Tensor:
     """The rows, and beside them the last hidden layer."""
     hidden = rows
     for weight, bias in zip(weights, biases, strict=True):
-        hidden = nn.functional.silu(nn.functional.linear(hidden, weight, bias))
+        hidden = getattr(nn.functional, activation)(nn.functional.linear(hidden, weight, bias))
     return torch.cat([rows, hidden], dim=-1)

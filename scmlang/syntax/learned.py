@@ -27,6 +27,7 @@ NETS = {"mlp": (64, 64), "kernel": (), "Flow": (64, 64), "VAE": (64, 64)}
 _WIDE_LAYERS, _WIDE_FROM = (256, 256), 17
 """For a Flow or a VAE of an array with at least so many components."""
 _LATENT = 8
+_ACTIVATIONS = ("silu", "tanh")
 
 
 def _key(tree: Tree, scope: Scope) -> str:
@@ -99,7 +100,8 @@ def net(tree: Tree, scope: Scope, place: Place) -> Expr:
     kind, stored, latent, type_ = tree.word, None, _LATENT, REAL.shaped(scope.width)
     draws = kind in ("Flow", "VAE")
     hidden = _WIDE_LAYERS if draws and type_.size >= _WIDE_FROM else NETS[kind]
-    options = ["latent"] * (kind == "VAE") + ["hidden"] * bool(hidden) + ["id"]
+    options = ["latent"] * (kind == "VAE") + ["hidden"] * bool(hidden) + ["activation"] * (kind == "mlp") + ["id"]
+    activation = _ACTIVATIONS[0]
     for keyword in tree.all("keyword"):
         value = keyword.children[-1]
         if keyword.word not in options:
@@ -107,6 +109,9 @@ def net(tree: Tree, scope: Scope, place: Place) -> Expr:
             raise scope.error(keyword.children[0], f"`{kind}` has no argument `{keyword.word}`", f"it takes {names}")
         if keyword.word == "hidden":
             hidden = _layers(value, scope)
+        elif keyword.word == "activation":
+            if value.data not in ("name", "string") or (activation := value.word) not in _ACTIVATIONS:
+                raise scope.error(value, f"the activation is {' or '.join(_ACTIVATIONS)}")
         elif keyword.word == "latent":
             if not 0 < (latent := references.whole_number(value, scope, "`latent`")) <= limits.LATENT_SCORES:
                 raise scope.error(value, f"`latent` must be from 1 to {limits.LATENT_SCORES:,}")
@@ -122,7 +127,7 @@ def net(tree: Tree, scope: Scope, place: Place) -> Expr:
     _require_modest(inputs, hidden, scope, span)
     key, noises = _key(tree, scope), _own_noises(tree, scope, place, latent) if draws else []
     type_ = POSITIVE.shaped(type_.shape) if kind == "Flow" and scope.kind == "positive" and place.rank else type_
-    return Net(type_, (*inputs, *noises), kind, key, hidden, stored, span=span)
+    return Net(type_, (*inputs, *noises), kind, key, hidden, stored, activation, span=span)
 
 
 def _own_noises(tree: Tree, scope: Scope, place: Place, latent: int) -> list[Noise]:

@@ -48,7 +48,7 @@ class Division:
 
     def _needs_gradients(self, node: Net, variables: Variables) -> bool:
         if node.kind == "extern":
-            own = node.key not in self.fixed
+            own = node.key not in self.fixed or bool(node.type.shape)
         else:
             is_large = node.type.size > _MOST_OUTPUTS or sum(width_of(arg.type) for arg in node.args) > _MOST_INPUTS
             own = node.kind in ("Flow", "VAE") or (node.kind == "mlp" and is_large)

@@ -15,7 +15,7 @@ from scmlang.compile.callees import bound_body, fresh_modules
 from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.modules import starting_parameters
 from scmlang.compile.operations import as_number
-from scmlang.errors import EvidenceError
+from scmlang.errors import EvidenceError, Unanswerable
 from scmlang.infer import parallel
 from scmlang.infer.sampling import device_named
 from scmlang.ir import build
@@ -41,7 +41,8 @@ from scmlang.nets.flow import Flow
 from scmlang.nets.vae import Vae
 
 _ROWS_TO_SCALE = 4096
-_WORTH_SPLINES = 0.002
+_WORTH_SPLINES, _WORTH_MORE = 0.002, 0.02
+_MOST_STAGES = 12
 _LARGE = 50_000
 """From so many weights on, a step is worth splitting among the cores, and takes a lower rate."""
 
@@ -164,9 +165,12 @@ class Group:
         return scalers
 
     def _set_mode(self, *, training: bool) -> None:
-        """An extern that is not being trained keeps its batch statistics, and has no dropout."""
+        """A part of an extern that is not being trained keeps its batch statistics, and has no dropout."""
         for module in self.modules.values() if training != self._is_training else ():
-            module.train(training and any(each.requires_grad for each in module.parameters()))
+            module.train(training)
+            for part in module.modules() if training else ():
+                if (own := list(part.parameters())) and not any(each.requires_grad for each in own):
+                    part.eval()
         self._is_training = training
 
     @property
@@ -199,7 +203,7 @@ class Group:
             own, is_training = rows[batch.to(device)], progress is not None
             self._set_mode(training=is_training)
             # The same noise at each check keeps chance out of the choice of when to stop.
-            losses = objective.loss(own, progress, self.random if is_training else generator(0)).by_row
+            losses = objective.by_row(own, progress, self.random if is_training else generator(0))
             for each in outcomes if is_training else ():
                 losses = losses + settings.training.oracle_weight * oracle_loss(objective, each, own, self.random)
             penalty = sum(each.penalty() for each in drawings if is_training) / len(rows)
@@ -207,6 +211,9 @@ class Group:
 
         moving = {each: self._pace(module) for module in modules for each in module.parameters() if each.requires_grad}
         is_large = sum(each.numel() for each in moving) > _LARGE
+        trains_externs = any(
+            isinstance(each, Extern) and not moving.keys().isdisjoint(each.parameters()) for each in modules
+        )
         title = ", ".join(self.names[:3])
         with contextlib.ExitStack() as stack:
             if alone and (is_large or self.has_externs):
@@ -216,7 +223,7 @@ class Group:
                 stack.enter_context(torch.random.fork_rng([device] * (device.type == "cuda")))
                 torch.default_generator.manual_seed(settings.seed % 2**63)
             stages, epochs = _stages(modules), settings.training.epochs
-            for stage in stages if moving else ():
+            for turn, stage in enumerate(stages if moving else ()):
                 own_epochs = epochs and epochs * stage.steps / sum(each.steps for each in stages)
                 for flow in (each for each in modules if isinstance(each, Flow)):
                     flow.is_bent = stage.is_bent
@@ -236,6 +243,18 @@ class Group:
                 ).history
                 start = self.history[-1].epoch if self.history else 0
                 self.history += [each._replace(epoch=start + each.epoch) for each in history]
+                is_last, gain = turn == len(stages) - 1, earlier - min(each.validation for each in history)
+                if (
+                    is_last
+                    and trains_externs
+                    and not epochs
+                    and history[-1].validation < math.inf
+                    and not gain < _WORTH_MORE
+                ):
+                    # Nothing scales an extern's weights, which may have far to go, so it goes on in longer strides.
+                    if turn > _MOST_STAGES:
+                        raise Unanswerable(f"the training of {title} did not converge; give it more `epochs`")
+                    stages.append(stage._replace(rate=2 * stage.rate))
         self._set_mode(training=False)
         self._require_possible(objective, rows)
         return self

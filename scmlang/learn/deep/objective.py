@@ -15,7 +15,7 @@ from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.operations import as_number
 from scmlang.compile.plan import require_mechanism
 from scmlang.compile.tensors import common_rows, rows_of
-from scmlang.errors import ScmError, unknown
+from scmlang.errors import ScmError, Unanswerable, unknown
 from scmlang.families.rank import Rank
 from scmlang.ir import build
 from scmlang.ir.fold import fold
@@ -29,7 +29,7 @@ from scmlang.nets import Callee
 from scmlang.nets.drawing import Drawing
 from scmlang.nets.network import flat
 
-PARTICLES = 8
+_PARTICLES, _FINE_PARTICLES, _NARROW = 8, 64, 32
 _OBSERVED = "\x00observed"
 _WORST = -1e4
 
@@ -111,7 +111,20 @@ class DeepObjective:
             if each.name in read and (each.name not in data or data[each.name].known is not None)
         }
         is_random = (each.variable.noises and (each.name in self._drawn or each.is_implicit) for each in steps)
-        self.particles = PARTICLES if any(is_random) else 1
+        is_fine = sum(each.type.size for each in steps) <= _NARROW and not any(
+            each.is_implicit and each.variable.noises and each.name in data for each in steps
+        )
+        self.particles = (_FINE_PARTICLES if is_fine else _PARTICLES) if any(is_random) else 1
+        gaps = {name: ~known for name in self._drawn if name in data and (known := data[name].known) is not None}
+        for step in (each for each in steps if each.is_implicit and each.variable.noises and each.name in data):
+            for name in sorted(gaps.keys() & set(step.variable.reads)):
+                raise Unanswerable(
+                    f"`{step.name}` has no likelihood by which to fill in the missing cells of `{name}`. Use a Flow"
+                )
+        self._has_gaps: Tensor | None = None
+        """The rows that need several particles, unless all do."""
+        if is_fine and gaps and gaps.keys() == self._drawn:
+            self._has_gaps = torch.cat([each.reshape(len(each), -1) for each in gaps.values()], dim=1).any(1)
         self._units = {each.name: self._unit(each) for each in steps if each.is_implicit and each.name in data}
         self._constants: dict[int, object] = {}
 
@@ -125,6 +138,11 @@ class DeepObjective:
         batch = (count, next(iter(values.values())).shape[1])
 
         def noise(node: Noise) -> Rank:
+            if count == _FINE_PARTICLES:
+                # One particle in each stratum of each noise integrates far more closely than independent ones do.
+                strata = torch.rand((count, 1, *node.type.shape), generator=random).argsort(0)
+                shares = (strata + torch.rand(batch + node.type.shape, generator=random, dtype=torch.float64)) / count
+                return Rank(torch.special.ndtri(shares.clamp(1e-12, 1 - 1e-12)).to(self.device))
             return Rank(
                 torch.randn(batch + node.type.shape, generator=random, dtype=torch.float32).to(
                     self.device, torch.float64
@@ -134,8 +152,17 @@ class DeepObjective:
         values |= {name: each.double() if isinstance(each, Tensor) else each() for name, each in self.params.items()}
         return Evaluator(batch, self.device, noise, {}, values, constants=self._constants)
 
-    def loss(self, rows: Tensor | slice, progress: float | None, random: torch.Generator) -> Loss:
-        block = self.block(rows, self.particles, random)
+    def by_row(self, rows: Tensor, progress: float | None, random: torch.Generator) -> Tensor:
+        if self._has_gaps is None:
+            return self.loss(rows, progress, random).by_row
+        losses, gappy = torch.zeros(len(rows), dtype=torch.float64, device=self.device), self._has_gaps[rows]
+        for mask, particles in ((gappy, self.particles), (~gappy, 1)):
+            if mask.any():
+                losses = losses.masked_scatter(mask, self.loss(rows[mask], progress, random, particles).by_row)
+        return losses
+
+    def loss(self, rows: Tensor | slice, progress: float | None, random: torch.Generator, particles: int = 0) -> Loss:
+        block = self.block(rows, particles or self.particles, random)
         logs = scores = torch.zeros((1, 1), dtype=torch.float64, device=self.device)
         for step in self.steps:
             given = self.data[step.name].at(rows) if step.name in self.data else None

@@ -1,0 +1,1 @@
+"""What drives a variable, a row's outlier, or a change in a mean."""

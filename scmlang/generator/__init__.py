@@ -1,0 +1,1 @@
+"""Random models, whose truth is known."""

@@ -1,0 +1,67 @@
+"""A random model together with its data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from scmlang.arguments import Action
+from scmlang.errors import ScmError
+from scmlang.files import PathLike
+from scmlang.formats.models import read_model
+from scmlang.generator import models
+from scmlang.generator.config import GeneratorConfig, configured
+from scmlang.ir.program import Program
+from scmlang.ir.types import columns
+from scmlang.model import ProbabilisticModel
+from scmlang.seeds import row_count, seed_or_fresh
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Study(NamedTuple):
+    model: ProbabilisticModel
+    data: pd.DataFrame
+    """The measured variables of `model.sample(rows, seed)`, with the seed in `attrs["seed"]`."""
+
+    def counterfactual(self, /, *actions: Action, **values: Any) -> pd.DataFrame:
+        """What each row of the data truly would have been, from the very noise that made it."""
+        return self.model.do(*actions, **values).sample(len(self.data), self.data.attrs["seed"])[self.data.columns]
+
+
+def random_program(roots: int | None, children: int | None, graph: Any, config: GeneratorConfig, seed: int) -> Program:
+    if graph is None:
+        if roots is None or children is None:
+            raise ScmError("give the numbers of roots and of children, or a graph")
+        counts = row_count(roots, 1, "the number of roots"), row_count(children, 0, "the number of children")
+        return models.on_random_graph(*counts, config, seed)
+    if roots is not None or children is not None:
+        raise ScmError("a graph has its own roots and children, so leave out their numbers")
+    if isinstance(graph, ProbabilisticModel | str | os.PathLike):
+        return models.on_program(
+            graph.program if isinstance(graph, ProbabilisticModel) else read_model(graph), config, seed
+        )
+    return models.on_networkx(graph, config, seed)
+
+
+def generate(
+    roots: int | None = None,
+    children: int | None = None,
+    *,
+    graph: Any = None,
+    rows: int = 1000,
+    seed: int | None = None,
+    preset: str | None = None,
+    config: GeneratorConfig | Mapping[str, Any] | PathLike | None = None,
+    **options: Any,
+) -> Study:
+    """A random model and its data. `graph` is a model with bare variables, its file, or a networkx DAG.
+
+    The `options` are those of `GeneratorConfig`. They outweigh `config`, which may be a TOML file, and the `preset`.
+    """
+    settings, seed, rows = configured(preset, config, options), seed_or_fresh(seed), row_count(rows)
+    model = ProbabilisticModel(random_program(roots, children, graph, settings, seed))
+    measured = (each for each in model.variables.values() if each.role == "endogenous")
+    return Study(model, model.sample(rows, seed)[[name for each in measured for name in columns(each.name, each.type)]])
