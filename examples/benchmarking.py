@@ -19,6 +19,5 @@ for name, model in models.items():
     print(f"{name}: {model.query(f'E(X5{{{shift}}} - X5)')}")
 
 true, found = study.counterfactual(shift).X5, models["fitted"].counterfactual(data, shift).X5
-print(
-    f"Counterfactuals miss by {np.abs(found - true).mean():.3f}; leaving X5 as it was, by {np.abs(data.X5 - true).mean():.3f}."
-)
+print(f"Counterfactuals miss by {np.abs(found - true).mean():.3f}.")
+print(f"Leaving X5 as it was would miss by {np.abs(data.X5 - true).mean():.3f}.")

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from scmlang.compile.modules import ParametricCPD
     from scmlang.generator.config import GeneratorConfig
     from scmlang.infer.questions import Answer
-    from scmlang.model import ProbabilisticModel, load, loads
+    from scmlang.loading import load, loads
+    from scmlang.model import ProbabilisticModel
     from scmlang.studies import Study, generate
 
 __version__ = "0.1.0"
@@ -33,11 +34,19 @@ __all__ = [
 ]
 
 
+_HOMES = {
+    "GeneratorConfig": "generator.config",
+    "Study": "studies",
+    "generate": "studies",
+    "load": "loading",
+    "loads": "loading",
+}
+
+
 def __getattr__(name: str) -> Any:
     # These need torch, which takes a second to import.
     if name in __all__:
-        module = "studies" if name in ("GeneratorConfig", "Study", "generate") else "model"
-        return getattr(importlib.import_module(f"scmlang.{module}"), name)
+        return getattr(importlib.import_module(f"scmlang.{_HOMES.get(name, 'model')}"), name)
     raise AttributeError(f"module 'scmlang' has no attribute {name!r}")
 
 

@@ -16,10 +16,10 @@ from scmlang.compile.callees import Externs
 from scmlang.compile.modules import Named, ParametricCPD, starting_parameters
 from scmlang.compile.state import Callees, digest
 from scmlang.compile.tensors import common_rows, is_per_row, run_on_tensors
-from scmlang.errors import ScmError, Source, unknown
+from scmlang.errors import ScmError, unknown
 from scmlang.families.elementwise import lazy
 from scmlang.files import PathLike
-from scmlang.formats.models import read_model, with_numbers, with_weights, write_model
+from scmlang.formats.models import with_numbers, write_model
 from scmlang.infer.counterfactuals import Draws
 from scmlang.infer.questions import Answer
 from scmlang.infer.sampling import device_named
@@ -30,11 +30,9 @@ from scmlang.infer.units import Units
 from scmlang.ir import build
 from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Const
-from scmlang.ir.printer import show_name
 from scmlang.ir.program import Intervention, Program, Variable
 from scmlang.ir.worlds import Worlds
 from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
-from scmlang.syntax.checker import read_program
 from scmlang.syntax.fragments import Fragments
 
 if TYPE_CHECKING:
@@ -45,27 +43,6 @@ if TYPE_CHECKING:
     from scmlang.explain.front import Explanation
     from scmlang.learn.judging.evaluation import Evaluation
     from scmlang.learn.report import FitReport
-
-
-def load(path: PathLike, *, set: Mapping[str, Any] | None = None, externs: Externs | None = None) -> ProbabilisticModel:
-    """Read a `.scm` or `.bif` file. `set` changes params and consts, and `externs` gives the caller's modules."""
-    return ProbabilisticModel(read_model(path, _overrides(set)), externs=externs)
-
-
-def loads(text: str, *, set: Mapping[str, Any] | None = None, externs: Externs | None = None) -> ProbabilisticModel:
-    """Read a model from its text, as `load` reads a file."""
-    if not isinstance(text, str):
-        raise ScmError(f"loads takes a model's text, not {type(text).__name__}; for a file, use load")
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return ProbabilisticModel(
-        with_weights(read_program(Source("<text>", text), _overrides(set)), None), externs=externs
-    )
-
-
-def _overrides(values: Mapping[str, Any] | None) -> list[Source]:
-    return [
-        Source("set", f"{show_name(name)} = {arguments.value_text(value)}") for name, value in (values or {}).items()
-    ]
 
 
 class ProbabilisticModel(nn.Module):

@@ -141,6 +141,9 @@ def test_the_command_line_gives_json_tables_and_pictures(cli, write, tmp_path):
 def test_what_cannot_be_explained_is_refused():
     with pytest.raises(Unanswerable):
         loads("x ~ Cauchy(0, 1)\ny ~ Normal(x, 1)").explain("y")
+    hidden = loads("latent u ~ Normal(0, 1)\na ~ Normal(u, 1)\nb ~ Normal(a + u, 1)")
+    with pytest.raises(Unanswerable, match="`u` is not measured"):
+        hidden.explain("b", hidden.sample(9, 0)[["a", "b"]], baseline=hidden.sample(9, 1)[["a", "b"]])
     for target, message in {"yy": "`y`", "y{x = 1}": "actual world", "1": "constant", "[x, y]": "one value"}.items():
         with pytest.raises(ScmError, match=message):
             loads(LINEAR).explain(target)

@@ -356,6 +356,8 @@ def test_an_empty_cell_of_a_table_is_named(rows):
             r"row 7, column `x`: `\?` is not a number",
         ),
         ("g", {"g": lambda own: own.g.mask(own.index == 7, "B")}, ScmError, "may be one label or two"),
+        ("g", {"g": lambda own: own.g.mask(own.index == 7, "\uff42.")}, ScmError, "may be one label or two"),
+        ("g", {"g": lambda own: own.g.mask(own.index == 7, "b\x1b")}, ScmError, "control character"),
         ("g", {"g": lambda own: "id" + own.index.astype(str)}, ScmError, "too many different values"),
         ("x\ny ~ Normal(?, ?)\ndo { x = 1 }", {}, ScmError, "`do` in force"),
         ("x\nb ~ match t {\n0: Bernoulli(0)\n1: Bernoulli(?)\n}\nt", {}, EvidenceError, "cannot give b = 1 when t = 0"),

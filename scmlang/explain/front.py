@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from scmlang.asking import Compiled, answer
 from scmlang.data import DataInMemory
-from scmlang.errors import ModelError, ScmError, unknown
+from scmlang.errors import ModelError, ScmError, Unanswerable, unknown
 from scmlang.explain import changes, drivers, outliers
 from scmlang.explain.disturbances import disturbances
 from scmlang.explain.machine import Machine
@@ -24,7 +25,8 @@ from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
 from scmlang.ir.nodes import Expr, reads, walk
 from scmlang.ir.printer import show, show_label
-from scmlang.ir.program import Expectation, InWorld, Variables
+from scmlang.ir.program import Expectation, InWorld, Variables, parents
+from scmlang.ir.types import columns
 from scmlang.learn.observations import zeros
 from scmlang.learn.report import SIMULATION_ONLY
 
@@ -82,14 +84,15 @@ def _target(compiled: Compiled, text: str) -> Expr:
         node: Expr = variables[text].ref
     else:
         try:
-            (row,) = compiled.fragments.query(f"E({text})").rows
+            row, *others = compiled.fragments.query(f"E({text})").rows
         except ModelError:
             if re.fullmatch(r"[\w ?]*", text):
                 raise unknown("variable", text, (name for name, each in variables.items() if each.visible)) from None
             raise
         mean = row.value
         if (
-            not isinstance(mean, Expectation)
+            others
+            or not isinstance(mean, Expectation)
             or len(mean.args) > 1
             or mean.settings
             or any(isinstance(each, InWorld) for each in walk(mean))
@@ -147,6 +150,14 @@ def _of_change(
         raise ScmError(f"`{text}` has labels, and so no mean; explain `{text} == {show_label(labels[-1])}`")
     if min(each.count for each in tables) < 2:
         raise ScmError("a change needs at least 2 rows in each table; for one row's outlier, leave out the baseline")
+    children = Counter(
+        parent for name, each in variables.items() if each.visible for parent in parents(variables, name)
+    )
+    for each in (each for each in machine.visible if each.noises and children[each.name] > 1):
+        if any(own.columns.keys().isdisjoint(columns(each.name, each.type)) for own in tables):
+            raise Unanswerable(
+                f"`{each.name}` is not measured and has several children, so no data can tell its change from theirs"
+            )
     before, after = (disturbances(machine, variables, own, 1, effort, seed + at) for at, own in enumerate(tables))
     change = changes.change(machine, before, after, effort.draws, seed)
     found = _explanation("change", text, change.players, change.groups, change.method)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -180,6 +181,8 @@ def found_labels(cells: Sequence[Any], *, ordered: bool) -> tuple[str, ...]:
     spellings: dict[object, list[str]] = {}
     for cell in cells:
         text = "" if cell is None else " ".join(str(cell).split())
+        if any(unicodedata.category(char) == "Cc" for char in text):
+            raise ScmError(f"{text[:60]!r} has a control character, so it cannot be a label")
         if text.lower() not in _MISSING:
             whole = isinstance(number := _loosely(text), float) and re.fullmatch(r"-?[1-9]?\d*[.,]0+", text)
             spellings.setdefault(number, []).append(f"{number:.0f}" if whole else text)
@@ -195,8 +198,8 @@ def is_number(text: str) -> bool:
 
 
 def _loosely(text: str) -> object:
-    """The same for `TRUE`, `true`, `1` and `1.0`, and for a word in any letter case."""
-    text = " ".join(text.casefold().split())
+    """Alike for `TRUE`, `1` and `1.0`, and for a word in any letter case or Unicode form, with or without a full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     if re.match(_NUMBER, number := re.sub(r",(0{1,2})$", r".\1", text)):
         return float(number)
-    return {"true": 1.0, "false": 0.0}.get(text, text)
+    return {"true": 1.0, "false": 0.0}.get(text, text.removesuffix(".") or text)

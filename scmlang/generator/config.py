@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -159,6 +160,8 @@ def configured(
         if preset:
             raise ScmError("a GeneratorConfig sets every option, so it cannot go with a preset")
         config = vars(config)
+    elif not isinstance(config, Mapping | str | os.PathLike | None):
+        raise ScmError(f"`config` is a GeneratorConfig, a dict or a TOML file, not {type(config).__name__}")
     elif config is not None and not isinstance(config, Mapping):
         try:
             config = tomllib.loads(files.read_source(config).text)
