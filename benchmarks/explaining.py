@@ -47,7 +47,7 @@ def kinds() -> None:
     means = {name: " + ".join(f"{slope} * {each}" for each, slope in own.items()) or 0 for name, own in SLOPES.items()}
     truth = scmlang.loads("\n".join(f"{name} ~ Normal({mean}, 1)" for name, mean in means.items()))
     old, new = truth.sample(5000, seed=0), truth.do("c += 1").sample(5000, seed=1)
-    odd = truth.do("d += 6").sample(10, seed=2)
+    odd = truth.do("d += 6").sample(3, seed=2)
     ours, theirs = own_model(truth.graph, old), dowhy_model(truth.graph, old)
     for data, baseline in ((None, None), (odd, None), (new, old)):
         ours.explain("y", data, baseline=baseline)
@@ -56,7 +56,7 @@ def kinds() -> None:
     compare(
         "Arrow strengths",
         (arrows, arrows),
-        lambda: ours.explain("y").arrows.strength,
+        lambda: ours.arrow_strengths("y").strength,
         lambda: {parent: own for (parent, _), own in gcm.arrow_strength(theirs, "y").items()},
     )
     shares = {name: effect**2 for name, effect in EFFECTS.items()}
@@ -67,17 +67,14 @@ def kinds() -> None:
         lambda: gcm.intrinsic_causal_influence(theirs, "y"),
     )
 
-    def blamed(draws: int) -> dict[str, float]:
-        return {
-            name: own.mean()
-            for name, own in gcm.attribute_anomalies(theirs, "y", odd, num_distribution_samples=draws).items()
-        }
+    def blamed() -> dict[str, float]:
+        return {name: own.mean() for name, own in gcm.attribute_anomalies(theirs, "y", odd).items()}
 
     compare(
-        "10 rows' outliers",
-        (ours.explain("y", odd, n=30_000).table.contribution.to_dict(), blamed(30_000)),
+        "3 rows' outliers",
+        (ours.explain("y", odd, seed=1).table.contribution.to_dict(), blamed()),
         lambda: ours.explain("y", odd).table.contribution,
-        lambda: blamed(3000),
+        blamed,
     )
     change = dict.fromkeys(EFFECTS, 0.0) | {"c": EFFECTS["c"]}
     compare(

@@ -11,7 +11,7 @@ graph = "\n".join(f"{name}({', '.join(truth.graph.predecessors(name))})" for nam
 models = {"truth": truth, "fitted": scmlang.loads(graph).fit(data)}
 
 print("Arrows into X5:")
-print(pd.DataFrame({name: model.explain("X5").arrows.strength for name, model in models.items()}))
+print(pd.DataFrame({name: model.arrow_strengths("X5").strength for name, model in models.items()}))
 
 cause = next(iter(truth.graph.predecessors("X5")))
 shift = f"{cause} += 0.2"

@@ -384,12 +384,21 @@ class ProbabilisticModel(nn.Module):
         """What drives the target's variance; with `data`, each row's outlier; with a `baseline` too, its change."""
         from scmlang.explain import front
 
-        if any(map(is_per_row, self._supplied)):
-            raise ScmError("a model whose intervention has a value for each row cannot be explained")
         new, old = (
             asking.read(each, self._variables, given if each is not None else None, {})[0] for each in (data, baseline)
         )
-        return front.explain(self._compiled(), target, new, old, Effort.asked(n, tolerance), answer_seed(seed))
+        return front.explain(self._to_be_explained(), target, new, old, Effort.asked(n, tolerance), answer_seed(seed))
+
+    def arrow_strengths(self, target: str, *, n: int | None = None, seed: int | None = None) -> pd.DataFrame:
+        """The `arrows` of `explain` alone."""
+        from scmlang.explain import front
+
+        return front.arrows_into(self._to_be_explained(), target, Effort.asked(n, TOLERANCE), answer_seed(seed))
+
+    def _to_be_explained(self) -> asking.Compiled:
+        if any(map(is_per_row, self._supplied)):
+            raise ScmError("a model whose intervention has a value for each row cannot be explained")
+        return self._compiled()
 
     def _evidence(
         self, data: Any, given: Given, draws: int | None, tolerance: float, tensors: Mapping[str, Tensor] | None = None
@@ -449,7 +458,7 @@ class ProbabilisticModel(nn.Module):
         if strengths:
             from scmlang.explain.front import arrow_shares
 
-            picture = diagram.with_strengths(picture, arrow_shares(self._compiled().variables))
+            picture = diagram.with_strengths(picture, arrow_shares(self._to_be_explained().variables))
         render.save(picture, path)
 
     def _repr_svg_(self) -> str | None:

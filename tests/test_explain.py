@@ -22,6 +22,7 @@ def test_arrows_and_shares_of_a_linear_gaussian_model():
     found = loads(LINEAR).explain("y")
     close(found.table, {"z": 100, "x": 9, "y": 4})
     close(found.arrows, {"x": 45, "z": 16}, "strength")
+    assert found.arrows.equals(loads(LINEAR).arrow_strengths("y"))
     assert (found.table.stderr < 0.01 * found.table.contribution).all()
     assert (found.total, found.table.share.sum()) == pytest.approx((113, 1), rel=0.01)
 

@@ -27,7 +27,7 @@ def plain_draws(machine: Machine, count: int, seed: int) -> Tensor:
         block.raise_fault()
         return as_number(block.values[TARGET]).expand(len(draws))
 
-    return torch.cat(list(parallel.in_order(work, spans(count, min(machine.units_at_once, count // 2), GROUPS))))
+    return torch.cat(list(parallel.in_order(work, spans(count, min(machine.units_at_once, 2**13), GROUPS))))
 
 
 def variance_shares(machine: Machine, coalitions: Coalitions, asked: int | None, seed: int) -> Tensor:

@@ -30,8 +30,9 @@ from scmlang.ir.types import columns
 from scmlang.learn.observations import zeros
 from scmlang.learn.report import SIMULATION_ONLY
 
-_REFERENCE_DRAWS = 2**14
-_OUTLIER_CELLS = 2**15
+_REFERENCE_DRAWS = 2**16
+_TAIL_DRAWS = 2**11
+_OUTLIER_CELLS = 2**19
 _ROWS_AT_ONCE = 4096
 WHOLES = {
     "variance": "the variance of {}",
@@ -166,17 +167,26 @@ def _of_change(
     return replace(found, table=table.sort_values("contribution", key=abs, ascending=False, kind="stable"))
 
 
-def _of_variance(compiled: Compiled, machine: Machine, text: str, node: Expr, effort: Effort, seed: int) -> Explanation:
-    if not node.type.levels and _has_long_tail(drivers.plain_draws(machine, _REFERENCE_DRAWS // 4, seed)):
+@between_pools()
+def arrows_into(compiled: Compiled, text: str, effort: Effort, seed: int) -> pd.DataFrame:
+    node = _target(compiled, text)
+    return _arrows(compiled, Machine(compiled.variables, node), node, effort, seed)
+
+
+def _arrows(compiled: Compiled, machine: Machine, node: Expr, effort: Effort, seed: int) -> pd.DataFrame:
+    if not node.type.levels and _has_long_tail(drivers.plain_draws(machine, _TAIL_DRAWS, seed)):
         # The engines refuse a variance that may not exist.
         answer(compiled, f"Var({show(node)})", None, Units(), Effort(), seed)
-    coalitions = Coalitions(list(dict.fromkeys(reversed(machine.owners.values()))))
-    shares = drivers.variance_shares(machine, coalitions, effort.draws, seed)
     child = machine.target.title
     strengths = drivers.arrow_strengths(machine, [child], effort.draws, seed)
-    parents = [each.name for each in machine.parents_of(child)]
-    groups = torch.stack([strengths[name, child] for name in [*parents, child]])[:-1]
-    arrows = _estimates(parents, groups, "strength")
+    names = [each.name for each in machine.parents_of(child)]
+    return _estimates(names, torch.stack([strengths[name, child] for name in [*names, child]])[:-1], "strength")
+
+
+def _of_variance(compiled: Compiled, machine: Machine, text: str, node: Expr, effort: Effort, seed: int) -> Explanation:
+    arrows = _arrows(compiled, machine, node, effort, seed)
+    coalitions = Coalitions(list(dict.fromkeys(reversed(machine.owners.values()))))
+    shares = drivers.variance_shares(machine, coalitions, effort.draws, seed)
     notes = [
         f"The arrow from `{name}` has no strength: drawing that alone afresh breaks a rule of the model."
         for name in arrows.index[arrows.strength.isna()]
@@ -196,7 +206,7 @@ def _of_outliers(
 ) -> Explanation:
     units, names = data.units, [each.name for each in machine.visible]
     score = outliers.outlier_score(drivers.plain_draws(machine, _REFERENCE_DRAWS, seed), machine.target.type)
-    count = draw_count(effort.draws, _OUTLIER_CELLS / Coalitions(names).size / units.count**0.5, GROUPS, 1024)
+    count = draw_count(effort.draws, _OUTLIER_CELLS / Coalitions(names).size / units.count**0.85, GROUPS, 4096)
     groups, scores = zeros(len(names), units.count, GROUPS), zeros(units.count)
     active: set[str] = set()
     for span in (slice(rows.start, rows.stop) for rows in spans(units.count, _ROWS_AT_ONCE)):

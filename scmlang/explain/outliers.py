@@ -19,7 +19,7 @@ from scmlang.ir.nodes import Noise
 from scmlang.ir.program import Variable
 from scmlang.ir.types import Type
 
-_EDGE = 32
+_EDGE = 128
 """Beyond so many of the most extreme draws, the tail is taken to be exponential."""
 _EASING = 10.0
 Score = Callable[[Tensor], Tensor]

@@ -198,7 +198,7 @@ def is_number(text: str) -> bool:
 
 
 def _loosely(text: str) -> object:
-    """Alike for `TRUE`, `1` and `1.0`, and for a word in any letter case or Unicode form, with or without a full stop."""
+    """Alike for `TRUE`, `1` and `1.0`, and for a word in any letter case or Unicode form, or with a full stop."""
     text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     if re.match(_NUMBER, number := re.sub(r",(0{1,2})$", r".\1", text)):
         return float(number)
