@@ -148,3 +148,10 @@ def test_what_cannot_be_explained_is_refused():
     for target, message in {"yy": "`y`", "y{x = 1}": "actual world", "1": "constant", "[x, y]": "one value"}.items():
         with pytest.raises(ScmError, match=message):
             loads(LINEAR).explain(target)
+
+
+def test_a_models_error_where_parents_have_moved_is_not_called_a_change():
+    truth, model = (loads(f"x ~ Normal(0, 1)\ny ~ Normal(x + {bend} * x^2, 1)") for bend in (0.3, 0))
+    found = model.explain("y", truth.do("x += 3").sample(1000, seed=1), baseline=truth.sample(1000, seed=0))
+    assert found.table.changed.to_dict() == {"x": True, "y": False}
+    close(found.table, {"x": 3 + 0.3 * 9, "y": 0})
