@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from scmlang import arguments, asking, concepts
 from scmlang.arguments import Action
 from scmlang.compile.callees import Externs
-from scmlang.compile.modules import Named, ParametricCPD, starting_parameters
+from scmlang.compile.modules import Named, ParametricCPD, moved_parameters, starting_parameters
 from scmlang.compile.state import Callees, digest
 from scmlang.compile.tensors import common_rows, is_per_row, run_on_tensors
 from scmlang.errors import ScmError, unknown
@@ -27,7 +27,6 @@ from scmlang.infer.scene import with_values, with_values_in
 from scmlang.infer.simulation import Simulation
 from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
-from scmlang.ir import build
 from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Const
 from scmlang.ir.program import Intervention, Program, Variable
@@ -126,8 +125,8 @@ class ProbabilisticModel(nn.Module):
         rows = common_rows(self._supplied, None if n is None else row_count(n))
         if rows is None:
             raise ScmError("sample needs the number of rows")
-        seed = seed_or_fresh(seed)
-        frame = self._simulation(device_named(device)).frame(rows, seed, self._tensors(), dtype, device_named(device))
+        seed, device = seed_or_fresh(seed), device_named(device)
+        frame = self._simulation(device).frame(rows, seed, self._tensors(), dtype, device)
         frame.attrs["seed"] = seed
         return frame
 
@@ -382,11 +381,10 @@ class ProbabilisticModel(nn.Module):
         tolerance: float = TOLERANCE,
     ) -> Explanation:
         """What drives the target's variance; with `data`, each row's outlier; with a `baseline` too, its change."""
+        from scmlang.data import DataInMemory
         from scmlang.explain import front
 
-        new, old = (
-            asking.read(each, self._variables, given if each is not None else None, {})[0] for each in (data, baseline)
-        )
+        new, old = (None if each is None else DataInMemory(each, self._variables, given) for each in (data, baseline))
         return front.explain(self._to_be_explained(), target, new, old, Effort.asked(n, tolerance), answer_seed(seed))
 
     def arrow_strengths(self, target: str, *, n: int | None = None, seed: int | None = None) -> pd.DataFrame:
@@ -438,17 +436,7 @@ class ProbabilisticModel(nn.Module):
         return replace(with_numbers(self.program, self._moved_values(), {}), stored={})
 
     def _moved_values(self) -> dict[str, Const]:
-        start = starting_parameters(self.program.variables)
-        moved = {name: value.detach().cpu().double() for name, value in self.params.items()}
-        for name, value in moved.items():
-            type_ = self.program.variables[name].type
-            if not all(map(type_.admits, value.flatten().tolist())):
-                raise ScmError(f"the param `{name}` must be {type_.meaning}, but it is {value.tolist()}")
-        return {
-            name: build.array(value.flatten().tolist(), tuple(value.shape))
-            for name, value in moved.items()
-            if not torch.equal(value, start[name])
-        }
+        return moved_parameters(self.program.variables, self.params)
 
     def draw(self, path: PathLike, *, strengths: bool = False) -> None:
         """Write the graph as `.svg`, `.png`, `.pdf`, `.dot` or `.mmd` (Mermaid). `strengths` sets arrows' widths."""

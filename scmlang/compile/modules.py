@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.tensors import run_on_tensors
 from scmlang.errors import ScmError, listing
+from scmlang.ir import build
 from scmlang.ir.fold import fold
-from scmlang.ir.nodes import Expr, Learned, Supplied
+from scmlang.ir.nodes import Const, Expr, Learned, Supplied
 from scmlang.ir.printer import show_variable
 from scmlang.ir.program import Variables, ancestry, depth_first, parents
 from scmlang.ir.tabulate import tabulate
@@ -116,3 +117,16 @@ class ParametricCPD(nn.Module):
     def extra_repr(self) -> str:
         first, *rest = show_variable(self.variable).splitlines()
         return first + " ... }" * bool(rest)
+
+
+def moved_parameters(variables: Variables, params: Mapping[str, Tensor]) -> dict[str, Const]:
+    """The values of those that are no longer where they started."""
+    start, moved = starting_parameters(variables), {}
+    for name, param in params.items():
+        value, type_ = param.detach().cpu().double(), variables[name].type
+        numbers = value.flatten().tolist()
+        if not all(map(type_.admits, numbers)):
+            raise ScmError(f"the param `{name}` must be {type_.meaning}, but it is {value.tolist()}")
+        if not torch.equal(value, start[name]):
+            moved[name] = build.array(numbers, tuple(value.shape))
+    return moved

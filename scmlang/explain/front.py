@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import pandas as pd
 import torch
@@ -56,7 +56,7 @@ class Explanation:
     """Of outliers: each row's own contributions, with their `row_errors` and its outlier score in `scores`."""
     row_errors: pd.DataFrame | None = None
     scores: pd.Series | None = None
-    notes: Sequence[str] = field(default=())
+    notes: Sequence[str] = ()
 
     @property
     def title(self) -> str:

@@ -264,13 +264,9 @@ class Group:
         """Its share of the learning rate."""
         if isinstance(module, Extern):
             return 0.3
-        return (
-            2.0
-            if isinstance(module, Blank)
-            else 0.25
-            if sum(each.numel() for each in module.parameters()) > _LARGE
-            else 1.0
-        )
+        if isinstance(module, Blank):
+            return 2.0
+        return 0.25 if sum(each.numel() for each in module.parameters()) > _LARGE else 1.0
 
     def _require_possible(self, objective: DeepObjective, rows: Tensor) -> None:
         for some in rows.split(1024):
@@ -284,15 +280,11 @@ class Group:
                 )
             for step in (each for each in objective.steps if each.name in self.columns and not each.variable.noises):
                 given = objective.data[step.name].at(some)
-                gaps = (as_number(block.assign(step.variable)) - given.values).abs() * (
-                    1 if given.counts is None else given.counts
-                )
-                if (
-                    off := (gaps > self.settings.tolerance * given.values.abs().clamp(min=1))
-                    .reshape(-1, len(some), step.type.size)
-                    .any(2)
-                    .any(0)
-                ).any():
+                counts = 1 if given.counts is None else given.counts
+                gaps = (as_number(block.assign(step.variable)) - given.values).abs() * counts
+                too_far = gaps > self.settings.tolerance * given.values.abs().clamp(min=1)
+                off = too_far.reshape(-1, len(some), step.type.size).any(2).any(0)
+                if off.any():
                     raise EvidenceError(
                         f"{self.data.label(int(some[off.byte().argmax()]))}: `{step.name}` does not obey its equation, "
                         "even once trained. Give it noise, as in `+ Normal(0, ?)`"

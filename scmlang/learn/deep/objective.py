@@ -76,11 +76,12 @@ class Step:
         if isinstance(body, Net) and isinstance(net := modules[body.key], Drawing):
             self.drawing, self.inputs = net, [ready(each) for each in body.inputs]
             return
-        own = ready(body)
+        own = self.variable.body
+        assert own
         if isinstance(own, Call) and own.function == "round":
             own = own.args[0]
         own = as_distribution(own)
-        has_one_noise = not any(noises(each.dist) for each in [own] if isinstance(each, Draw))
+        has_one_noise = not (isinstance(own, Draw) and noises(own.dist))
         if (
             noises(own)
             and is_direct(own)
@@ -111,12 +112,11 @@ class DeepObjective:
             if each.name in read and (each.name not in data or data[each.name].known is not None)
         }
         is_random = (each.variable.noises and (each.name in self._drawn or each.is_implicit) for each in steps)
-        is_fine = sum(each.type.size for each in steps) <= _NARROW and not any(
-            each.is_implicit and each.variable.noises and each.name in data for each in steps
-        )
+        scored_by_draws = [each for each in steps if each.is_implicit and each.variable.noises and each.name in data]
+        is_fine = sum(each.type.size for each in steps) <= _NARROW and not scored_by_draws
         self.particles = (_FINE_PARTICLES if is_fine else _PARTICLES) if any(is_random) else 1
         gaps = {name: ~known for name in self._drawn if name in data and (known := data[name].known) is not None}
-        for step in (each for each in steps if each.is_implicit and each.variable.noises and each.name in data):
+        for step in scored_by_draws:
             for name in sorted(gaps.keys() & set(step.variable.reads)):
                 raise Unanswerable(
                     f"`{step.name}` has no likelihood by which to fill in the missing cells of `{name}`. Use a Flow"
