@@ -76,13 +76,21 @@ def kinds() -> None:
         lambda: ours.explain("y", odd).table.contribution,
         blamed,
     )
-    change = dict.fromkeys(EFFECTS, 0.0) | {"c": EFFECTS["c"]}
+    moved = {name: truth.do(f"{name} += 1").sample(5000, seed=10 + at) for at, name in enumerate(EFFECTS)}
+    change = {f"{name} {each}": EFFECTS[name] * (each == name) for name in moved for each in EFFECTS}
+
+    def of_each(parts: Callable[[pd.DataFrame], Mapping[str, float]]) -> dict[str, float]:
+        return {f"{name} {each}": part for name, rows in moved.items() for each, part in parts(rows).items()}
+
+    def difference(first: np.ndarray, second: np.ndarray) -> float:
+        return second.mean() - first.mean()
+
     compare(
-        "A change in the mean",
+        "5 changes in the mean",
         (change, change),
-        lambda: ours.explain("y", new, baseline=old).table.contribution,
-        lambda: gcm.distribution_change(
-            theirs, old, new, "y", difference_estimation_func=lambda a, b: b.mean() - a.mean()
+        lambda: of_each(lambda rows: ours.explain("y", rows, baseline=old).table.contribution),
+        lambda: of_each(
+            lambda rows: gcm.distribution_change(theirs, old, rows, "y", difference_estimation_func=difference)
         ),
     )
 

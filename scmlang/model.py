@@ -381,10 +381,10 @@ class ProbabilisticModel(nn.Module):
         tolerance: float = TOLERANCE,
     ) -> Explanation:
         """What drives the target's variance; with `data`, each row's outlier; with a `baseline` too, its change."""
-        from scmlang.data import DataInMemory
         from scmlang.explain import front
 
-        new, old = (None if each is None else DataInMemory(each, self._variables, given) for each in (data, baseline))
+        new = asking.read(data, self._variables, given, {})[0]
+        old = None if baseline is None else asking.read(baseline, self._variables, given, {})[0]
         return front.explain(self._to_be_explained(), target, new, old, Effort.asked(n, tolerance), answer_seed(seed))
 
     def arrow_strengths(self, target: str, *, n: int | None = None, seed: int | None = None) -> pd.DataFrame:

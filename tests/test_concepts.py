@@ -258,3 +258,8 @@ def test_externs_that_share_weights_are_refused(line):
     net, text = nn.Linear(1, 1), "extern f: real\nextern g: real\nx\ny ~ Normal(f(x) + g(x^2), ?)"
     with pytest.raises(ScmError, match="share weights"):
         scmlang.loads(text, externs={"f": net, "g": net}).fit(line)
+
+
+def test_an_extern_may_have_the_name_of_a_newer_function():
+    model = scmlang.loads("extern bin: real\nx = 2\ny = bin(x)", externs={"bin": lambda x: 10 * x})
+    assert model.sample(1)["y"].item() == 20

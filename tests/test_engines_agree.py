@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 
 import scmlang
 from scmlang.infer.abduction import Abduction
@@ -173,6 +174,7 @@ MECHANISMS = [
     "= (tanh({a}) + Normal(0, 1))^2",
     "= floor(2 * tanh({a}) + Gumbel(0, 1))",
     "= {a} > {b} + Normal(0, 1)",
+    "= bin({a} + Laplace(0, 1), 1, -0.5, 0.2)",
     "= Bernoulli(sigmoid({a})) * Exponential(rate=1)",
     "= tanh({a}) - {b}",
 ]
@@ -187,9 +189,21 @@ def mixed_model(seed):
     return scmlang.loads("\n".join(lines))
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_setting_what_was_observed_changes_nothing(seed):
-    model = mixed_model(seed)
+SMALL_AND_NOISY = {"noise_std_range": (0.3, 0.5), "nn_hidden_units_range": (3, 6), "nn_hidden_layers_range": (1, 2)}
+
+
+def generated_model(seed):
+    """On a graph like the mixed models', with every kind of mechanism that the generator has."""
+    lines = ["v0", "v1(v0): bool", *(f"v{at}(v{at - 1}, v{(seed + at) % (at - 1)})" for at in range(2, 6))]
+    return scmlang.generate(graph=scmlang.loads("\n".join(lines)), seed=seed, rows=1, **SMALL_AND_NOISY).model
+
+
+RANDOM_MODELS = [(mixed_model, seed) for seed in range(30)] + [(generated_model, seed) for seed in (0, 1, 2, 5)]
+
+
+@pytest.mark.parametrize(("make", "seed"), RANDOM_MODELS)
+def test_setting_what_was_observed_changes_nothing(make, seed):
+    model = make(seed)
     rows = model.sample(60, seed=seed)
     for name in ("v0", "v2"):
         pd.testing.assert_frame_equal(model.counterfactual(rows, do={name: rows[name]}), rows, check_exact=True)
@@ -200,10 +214,10 @@ def test_setting_what_was_observed_changes_nothing(seed):
     pd.testing.assert_frame_equal(same[list(rows)[1:]], rows.loc[same.index].iloc[:, 1:], check_exact=True)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_abduction_is_calibrated(seed):
+@pytest.mark.parametrize(("make", "seed"), RANDOM_MODELS)
+def test_abduction_is_calibrated(make, seed):
     """A unit's true counterfactual must look like one more draw from its posterior."""
-    model, units = mixed_model(seed), 300
+    model, units = make(seed), 300 if make is mixed_model else 40
     rows, truth = model.sample(units, seed=seed), model.do("v0 += 1").sample(units, seed=seed)
     drawn = model.counterfactual(rows[["v1", "v3", "v5"]], do="v0 += 1", draws=2, seed=seed + 1)
     for name in ("v0", "v2", "v4", "v5"):
@@ -211,3 +225,15 @@ def test_abduction_is_calibrated(seed):
         true = np.arcsinh(truth[name].to_numpy(float))
         for contrast in (true - first, np.abs(true - first) - np.abs(second - first)):
             assert abs(contrast.mean()) <= 4.5 * contrast.std() / units**0.5 + 1e-7
+
+
+def test_a_bin_is_undone_exactly():
+    model = scmlang.loads("x ~ Normal(0, 1)\nb = bin(x + Normal(0, 1), 1, -1)\nk ~ Binomial(3, 0.5)\nc = bin(k, 0, 2)")
+    chances = np.diff(special.ndtr([-np.inf, -8, -6, np.inf]))
+    np.testing.assert_allclose(
+        model.log_prob(pd.DataFrame({"x": 7.0, "b": [0, 1, 2]})) - model.log_prob({"x": [7.0]}).item(),
+        np.log(chances),
+        atol=1e-8,
+    )
+    assert model.query("P(c)").value.tolist() == pytest.approx([1 / 8, 6 / 8, 1 / 8])
+    assert_agrees(model.query("E(k | c = 1)"), 1.5)

@@ -87,6 +87,8 @@ def test_a_change_in_mean_is_shared_as_the_changed_mechanisms_share_it():
     found = model(0, 2).explain("y", new, baseline=old)
     close(found.table, {"x": 2.5, "y": 0.5, "w": 0})
     assert found.total == pytest.approx(new.y.mean() - old.y.mean(), rel=1e-9)
+    assert found.table.in_sample.sum() == pytest.approx(found.total)
+    assert found.table.contribution["w"] == 0
     assert set(found.table.index[found.table.changed]) == {"x", "y"}
 
 
@@ -145,6 +147,8 @@ def test_what_cannot_be_explained_is_refused():
     hidden = loads("latent u ~ Normal(0, 1)\na ~ Normal(u, 1)\nb ~ Normal(a + u, 1)")
     with pytest.raises(Unanswerable, match="`u` is not measured"):
         hidden.explain("b", hidden.sample(9, 0)[["a", "b"]], baseline=hidden.sample(9, 1)[["a", "b"]])
+    with pytest.raises(ScmError, match="no data"):
+        hidden.explain("b", given="a")
     for target, message in {"yy": "`y`", "y{x = 1}": "actual world", "1": "constant", "[x, y]": "one value"}.items():
         with pytest.raises(ScmError, match=message):
             loads(LINEAR).explain(target)

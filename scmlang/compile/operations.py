@@ -81,6 +81,7 @@ ON_NUMBERS: dict[str, Callable[..., Tensor]] = {
     "min": _folded(torch.minimum),
     "max": _folded(torch.maximum),
     "clip": _clip,
+    "bin": lambda x, *edges: functools.reduce(torch.add, (as_number(x > edge) for edge in edges)),
     "^": _power,
     "%": torch.remainder,
     "==": torch.eq,
@@ -113,7 +114,7 @@ ON_TRUTHS: dict[str, Callable[..., Tensor]] = {
 PARTIAL = frozenset(("log", "log1p", "sqrt", "logit", "sin", "cos", "clip", "^", "%"))
 """They have no value for some arguments."""
 
-HIDE_NAN = frozenset(("sign", "^", "==", "!=", "<", "<=", ">", ">="))
+HIDE_NAN = frozenset(("sign", "bin", "^", "==", "!=", "<", "<=", ">", ">="))
 """They can give a number for an argument that is none."""
 
 REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {

@@ -34,6 +34,7 @@ _REFERENCE_DRAWS = 2**16
 _TAIL_DRAWS = 2**11
 _OUTLIER_CELLS = 2**19
 _ROWS_AT_ONCE = 4096
+_ERRORS_OF_CHANCE = 2.5
 WHOLES = {
     "variance": "the variance of {}",
     "outlier": "the outlier score of {}, less the usual score",
@@ -163,8 +164,15 @@ def _of_change(
     change = changes.change(machine, before, after, effort.draws, seed)
     found = _explanation("change", text, change.players, change.groups, change.method)
     table = found.table.assign(p_value=pd.Series(change.p_values, change.players, float))
-    table = table.assign(changed=table.p_value < changes.CHANGE_LEVEL)
-    return replace(found, table=table.sort_values("contribution", key=abs, ascending=False, kind="stable"))
+    table = table.assign(changed=table.p_value < changes.CHANGE_LEVEL, in_sample=table.contribution)
+    by_chance = ~table.changed & (table.contribution.abs() < _ERRORS_OF_CHANCE * table.stderr)
+    table.loc[by_chance, ["contribution", "share"]] = 0.0
+    rest = f"The other {table.in_sample[by_chance].sum():.4g} is the sampling error of mechanisms that show no change."
+    return replace(
+        found,
+        table=table.sort_values(["contribution", "in_sample"], key=abs, ascending=False, kind="stable"),
+        notes=[rest] * bool(by_chance.any()),
+    )
 
 
 @between_pools()

@@ -55,10 +55,11 @@ class Mechanisms:
         if floored or capped:
             share = random.uniform(*config.clip_zero_fraction_range)
             term = term.shifted(-np.quantile(term.values, share if floored else 1 - share))
-            form, function = ("max(0, {})", np.maximum) if floored else ("min(0, {})", np.minimum)
-            term = term.call(form, lambda values: function(values, 0))
         if kind == "int" or (random.random() < config.prob_discretised and not plain):
             term = self._binned(term, floored, capped)
+        elif floored or capped:
+            form, function = ("max(0, {})", np.maximum) if floored else ("min(0, {})", np.minimum)
+            term = term.call(form, lambda values: function(values, 0))
         if config.standardise and kind == "real":
             (centre, spread), whole = scale_of(term.values), float(term.values.std())
             # A Cauchy's tails leave no mean or sd to go by.
@@ -80,16 +81,12 @@ class Mechanisms:
         return function(inputs).plus(noise)
 
     def _binned(self, term: Term, floored: bool, capped: bool) -> Term:
-        """The zeros of a censored variable are a bin of their own."""
+        """What would be censored to 0 is a bin of its own."""
         bins = int(self.random.integers(*self.config.discrete_num_bins_range, endpoint=True)) - (floored or capped)
-        values = term.values[term.values != 0] if floored or capped else term.values
+        values = term.values[(term.values > 0) == floored] if floored or capped else term.values
         cuts = {rounded(each, 6) for each in np.quantile(values, np.arange(1, bins) / bins)}
         edges = np.array(sorted(cuts | {0.0} if floored or capped else cuts))
-        # The inner sum keeps it one number, where it would otherwise be drawn afresh for each edge.
-        sign, passes = (">=", np.greater_equal) if capped else (">", np.greater)
-        return term.call(
-            f"sum(sum([{{}}]) {sign} {listed(edges, 6)})", lambda own: 1.0 * passes(own[:, None], edges).sum(1)
-        )
+        return term.call(f"bin({{}}, {listed(edges, 6)[1:-1]})", lambda own: 1.0 * (own[:, None] > edges).sum(1))
 
     def _labelled(self, count: int, inputs: Sequence[Input]) -> Term:
         """The first label's logit is 0, and each other has a function of its own."""

@@ -114,12 +114,14 @@ class Clouds:
         # More of the same is cheaper than tempering, as long as one draw in some hundreds counts.
         hopeful = ~good & (found >= max(self.draws / (1024 if alone else 256), 8)) & (self.effort.draws is None)
         orders = np.where(found > 0, cloud.order.numpy(), np.inf)
-        more = min(self.draws * 2 ** math.ceil(math.log2(2 * enough / found[hopeful].min(initial=enough))), self.most)
-        for part in _split(index[hopeful], _BLOCK // more):
-            again = self._weighted(rows, part, more - more % self.groups)
-            good[part] = again.effective_draws().numpy() >= min(enough, 1000)
-            if good[part].any():
-                yield again.of(good[part])
+        doublings = np.ceil(np.log2(2 * enough / found.clip(1, enough)))
+        for own in np.unique(doublings[hopeful]):
+            more = min(self.draws << int(own), self.most)
+            for part in _split(index[hopeful & (doublings == own)], _BLOCK // more):
+                again = self._weighted(rows, part, more - more % self.groups)
+                good[part] = again.effective_draws().numpy() >= min(enough, 1000)
+                if good[part].any():
+                    yield again.of(good[part])
         yield from self._tempered(rows, index[~good], orders)
 
     def _any_that_fit(self, rows: Rows, index: Array) -> Iterator[Cloud]:

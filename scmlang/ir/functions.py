@@ -41,6 +41,10 @@ def _vector(types: Sequence[Type]) -> Type:
     return _extreme(types).shaped((len(types), *common_shape(types)))
 
 
+def _bin(types: Sequence[Type]) -> Type:
+    return counting(len(types)).shaped(common_shape(types))
+
+
 def _dot(types: Sequence[Type]) -> Type:
     return arithmetic(types).shaped(types[0].shape[:-1])
 
@@ -98,6 +102,7 @@ CALLABLE: dict[str, Function] = {
     "min": Function(1, MANY, _extreme, min),
     "max": Function(1, MANY, _extreme, max),
     "clip": Function(3, 3, _extreme, lambda x, low, high: min(max(x, low), high) if low <= high else math.nan),
+    "bin": Function(2, MANY, _bin, lambda x, *edges: sum(x > edge for edge in edges)),
     "softmax": Function(1, 1, _always(REAL), None),
     "sum": Function(1, 1, lambda types: arithmetic(types).shaped(()), None),
     "dot": Function(2, 2, _dot, None),

@@ -15,7 +15,8 @@ from scmlang.ir.nodes import Apply, Expr, Net
 from scmlang.ir.types import Type
 
 _ROWS_AT_ONCE = 512
-"""Matrix products round differently for other numbers of rows, so they always get this many."""
+"""Matrix products round differently for other numbers of rows, so a network always gets one multiple of this."""
+_SMALL_WEIGHTS = 2048
 
 
 class Indicators(NamedTuple):
@@ -115,8 +116,9 @@ class Conditional(Callee, ABC):
         if needs_gradient or not rows.is_cpu or not len(rows):
             outputs = work(rows)
         else:
-            padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % _ROWS_AT_ONCE))
-            outputs = torch.cat([work(part) for part in padded.split(_ROWS_AT_ONCE)])[: len(rows)]
+            size = _ROWS_AT_ONCE * min(1 + _SMALL_WEIGHTS // sum(each.numel() for each in self.parameters()), 8)
+            padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % size))
+            outputs = torch.cat([work(part) for part in padded.split(size)])[: len(rows)]
         return outputs.double().reshape(*inputs.shape[:-1], outputs.shape[-1])
 
 

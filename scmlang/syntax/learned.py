@@ -30,6 +30,10 @@ _LATENT = 8
 _ACTIVATIONS = ("silu", "tanh")
 
 
+_NEWER_THAN_EXTERNS = {"bin"}
+"""A stored file may have an extern of this name, which then takes its place."""
+
+
 def _key(tree: Tree, scope: Scope) -> str:
     if scope.blanks is None:
         what = tree.word if tree.data == "call" else "?"
@@ -147,7 +151,14 @@ def _own_noises(tree: Tree, scope: Scope, place: Place, latent: int) -> list[Noi
 def declare_extern(statement: Tree, scope: Scope) -> None:
     _, name, written, *stored = statement.children
     type_, externs = declarations.written_type(written, scope), scope.names.externs
-    if name.word in (*externs, *CALLABLE, *FAMILY_NAMES, *NETS, *QUERY_FUNCTIONS, "linear"):
+    if name.word in (
+        *externs,
+        *(CALLABLE.keys() - _NEWER_THAN_EXTERNS),
+        *FAMILY_NAMES,
+        *NETS,
+        *QUERY_FUNCTIONS,
+        "linear",
+    ):
         raise scope.error(name, f"`{name.word}` is a function already", "choose another name")
     if type_.kind == "label":
         raise scope.error(written, "an extern gives numbers, not labels", "use them as `Categorical(logits=...)`")

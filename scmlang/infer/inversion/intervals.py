@@ -83,8 +83,8 @@ class Narrower:
         term, factor, divides = self.pivot.scaled(node)
         if divides:
             raise NotSymbolic
-        factor = self.network.define(factor, bounds.guard)
-        vanishes, rising = self.pivot.vanishes(factor), call(">", factor, 0)
+        factor, vanishes = self.pivot.factor(factor, bounds.guard)
+        rising = call(">", factor, 0)
         low, high = (over(end, when(vanishes, 1, factor)) for end in bounds[:2])
         inner = Bounds(
             when(rising, low, high), when(rising, high, low), bounds.guard, bounds.sharp and node.type.discrete
@@ -117,6 +117,8 @@ class Narrower:
             return self.narrow(
                 args[0], Bounds(plus(call("ceil", low), below), plus(call("floor", high), above), guard, False)
             )
+        if function == "bin":
+            return self._bin(args[0], [scalar_value(edge) for edge in args[1:]], bounds)
         if function in ("<", "<=", ">", ">=", "=="):
             return self._comparison(node, bounds)
         if function == "not":
@@ -141,6 +143,16 @@ class Narrower:
             found = self.narrow(moved, bounds._replace(low=low, high=high))
             return found._replace(exact=found.exact and bounds.sharp)
         raise NotSymbolic
+
+    def _bin(self, value: Expr, edges: list[float | None], bounds: Bounds) -> Narrowed:
+        if None in edges:
+            raise NotSymbolic
+        start: Expr = MINUS_INFINITY
+        end: Expr = MINUS_INFINITY
+        for count, above in enumerate([*sorted(edge or 0.0 for edge in edges), math.inf]):
+            start = when(call(">", bounds.low, count), above, start)
+            end = when(call(">=", bounds.high, count), above, end)
+        return self.narrow(value, Bounds(start, end, bounds.guard, sharp=False))
 
     def _comparison(self, node: Call, bounds: Bounds) -> Narrowed:
         function, (first, second) = node.function, node.args

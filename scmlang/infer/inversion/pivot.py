@@ -17,6 +17,7 @@ from scmlang.ir.program import depth_first
 from scmlang.ir.signatures import LOCATION_FAMILIES
 
 _CANCELLED = 1e-13
+_NEVER_NEGATIVE = ("abs", "exp", "sqrt", "sigmoid", "softplus")
 
 
 class NotSymbolic(Exception):
@@ -176,8 +177,20 @@ class Pivot:
             factor = algebra.over(factor, arg) if divide else times(factor, arg)
         return Scaled(node.args[at], factor, node.divides[at])
 
-    def vanishes(self, factor: Expr) -> Expr:
-        return algebra.FALSE if self._is_diffuse(factor, 6) else call("==", factor, 0)
+    def factor(self, node: Expr, guard: Expr) -> tuple[Expr, Expr]:
+        """A name for it, and whether it vanishes."""
+        named = self.network.define(node, guard)
+        return named, algebra.FALSE if self._is_diffuse(named, 6) or self._is_above_zero(node) else call("==", named, 0)
+
+    def _is_above_zero(self, node: Expr) -> bool:
+        """It is a positive number, plus terms that are never negative."""
+        terms = linear_terms(self.network.opened(node))
+        sizes = (self.network.opened(term) for term in terms if term)
+        return (
+            terms.get(None, 0) > 0
+            and min(terms.values()) >= 0
+            and all(isinstance(each, Call) and each.function in _NEVER_NEGATIVE for each in sizes)
+        )
 
     def _is_diffuse(self, node: Expr, depth: int) -> bool:
         """Whether it surely takes no one value with any probability."""

@@ -144,8 +144,7 @@ class Inverter:
 
     def _product(self, node: Product, goal: Goal) -> Inverse:
         term, factor, divides = self.pivot.scaled(node)
-        factor = self.network.define(factor, goal.guard)
-        vanishes = self.pivot.vanishes(factor)
+        factor, vanishes = self.pivot.factor(factor, goal.guard)
         inner = self._within(goal, negated(vanishes))
         safe = when(vanishes, 1, factor)
         log_size = call("log", call("abs", safe))
