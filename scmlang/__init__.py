@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from scmlang.errors import EvidenceError, FitWarning, ModelError, RangeError, ScmError, Unanswerable
+from scmlang.errors import ConversionWarning, EvidenceError, FitWarning, ModelError, RangeError, ScmError, Unanswerable
 
 if TYPE_CHECKING:
     from scmlang.compile.modules import ParametricCPD
+    from scmlang.converting import convert
     from scmlang.generator.config import GeneratorConfig
+    from scmlang.graphs import identify, independences, open_path
     from scmlang.infer.questions import Answer
     from scmlang.loading import load, loads
     from scmlang.model import ProbabilisticModel
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "ConversionWarning",
     "EvidenceError",
     "FitWarning",
     "GeneratorConfig",
@@ -28,23 +31,29 @@ __all__ = [
     "ScmError",
     "Study",
     "Unanswerable",
+    "convert",
     "generate",
+    "identify",
+    "independences",
     "load",
     "loads",
+    "open_path",
 ]
 
 
 _HOMES = {
     "GeneratorConfig": "generator.config",
     "Study": "studies",
+    "convert": "converting",
     "generate": "studies",
+    **dict.fromkeys(("identify", "independences", "open_path"), "graphs"),
     "load": "loading",
     "loads": "loading",
 }
 
 
 def __getattr__(name: str) -> Any:
-    # These need torch, which takes a second to import.
+    # Most of these need torch, which takes a second to import.
     if name in __all__:
         return getattr(importlib.import_module(f"scmlang.{_HOMES.get(name, 'model')}"), name)
     raise AttributeError(f"module 'scmlang' has no attribute {name!r}")

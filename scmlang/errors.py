@@ -31,6 +31,10 @@ class FitWarning(UserWarning):
     """A fit has an answer, but part of it rests on something other than the data."""
 
 
+class ConversionWarning(UserWarning):
+    """Part of a model has no place on the other side."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Source:
     name: str

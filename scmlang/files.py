@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from scmlang import limits
 from scmlang.errors import ScmError, Source
@@ -26,18 +26,26 @@ def is_gzip(path: PathLike) -> bool:
     return Path(path).suffix.lower() == ".gz"
 
 
-def read_source(path: PathLike) -> Source:
-    opener = gzip.open if is_gzip(path) else open
+def _read(path: PathLike, mode: str, encoding: str | None) -> Any:
+    opener: Any = gzip.open if is_gzip(path) else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read(limits.FILE_BYTES + 1)
+        with opener(path, mode, encoding=encoding) as file:
+            content = file.read(limits.FILE_BYTES + 1)
     except UnicodeDecodeError:
         raise ScmError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ScmError(f"cannot read {path}: {reason(error)}") from error
-    if len(text) > limits.FILE_BYTES:
+    if len(content) > limits.FILE_BYTES:
         raise ScmError(f"{path} is over the limit of {limits.FILE_BYTES >> 20} MB for a model file")
-    return Source(str(path), text)
+    return content
+
+
+def read_source(path: PathLike) -> Source:
+    return Source(str(path), _read(path, "rt", "utf-8-sig"))
+
+
+def read_bytes(path: PathLike) -> bytes:
+    return _read(path, "rb", None)
 
 
 def reason(error: Exception) -> str:

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scmlang import arguments
 from scmlang.compile.callees import Externs
+from scmlang.converting import program_from
 from scmlang.errors import ScmError, Source
-from scmlang.files import PathLike
-from scmlang.formats.models import read_model, with_weights
+from scmlang.formats.models import with_weights
 from scmlang.ir.printer import show_name
 from scmlang.model import ProbabilisticModel
 from scmlang.syntax.checker import read_program
 
 
-def load(path: PathLike, *, set: Mapping[str, Any] | None = None, externs: Externs | None = None) -> ProbabilisticModel:
-    """Read a `.scm` or `.bif` file. `set` changes params and consts, and `externs` gives the caller's modules."""
-    return ProbabilisticModel(read_model(path, _overrides(set)), externs=externs)
+def load(
+    path: Any,
+    *,
+    set: Mapping[str, Any] | None = None,
+    externs: Externs | None = None,
+    transpose: bool = False,
+    names: Sequence[str] | None = None,
+) -> ProbabilisticModel:
+    """Read a `.scm` file, another tool's, a networkx or pgmpy graph, or an adjacency matrix.
+
+    `set` changes params and consts, and `externs` gives the caller's modules. A matrix has a row for each
+    child, or with `transpose` for each parent; `names` are its variables'.
+    """
+    return ProbabilisticModel(program_from(path, _overrides(set), transpose, names), externs=externs)
 
 
 def loads(text: str, *, set: Mapping[str, Any] | None = None, externs: Externs | None = None) -> ProbabilisticModel:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from scmlang import arguments, asking, concepts
+from scmlang import arguments, asking, concepts, converting
 from scmlang.arguments import Action
 from scmlang.compile.callees import Externs
 from scmlang.compile.modules import Named, ParametricCPD, moved_parameters, starting_parameters
@@ -19,7 +19,7 @@ from scmlang.compile.tensors import common_rows, is_per_row, run_on_tensors
 from scmlang.errors import ScmError, unknown
 from scmlang.families.elementwise import lazy
 from scmlang.files import PathLike
-from scmlang.formats.models import with_numbers, write_model
+from scmlang.formats.models import with_numbers
 from scmlang.infer.counterfactuals import Draws
 from scmlang.infer.questions import Answer
 from scmlang.infer.sampling import device_named
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
     from scmlang.data import DataInMemory, Given
     from scmlang.explain.front import Explanation
+    from scmlang.identification.result import Identification
     from scmlang.learn.judging.evaluation import Evaluation
     from scmlang.learn.report import FitReport
 
@@ -367,7 +368,7 @@ class ProbabilisticModel(nn.Module):
         from scmlang.learn import front
 
         request = front.Request(data, weights, interventions, seed=answer_seed(seed), externs=self.externs)
-        return front.evaluate(self._as_it_stands(), request, [treatment] if isinstance(treatment, str) else treatment)
+        return front.evaluate(self.as_program(), request, [treatment] if isinstance(treatment, str) else treatment)
 
     def explain(
         self,
@@ -421,13 +422,20 @@ class ProbabilisticModel(nn.Module):
             compiled = self._latest[key] = asking.Compiled(self._fragments, variables, self.program.remarks)
         return compiled
 
+    def identify(self, treatment: Any = None, outcome: Any = None, **options: Any) -> Identification:
+        """Whether and how data can give an effect. The options are those of `scmlang.identify`."""
+        from scmlang.identification.front import Effect
+
+        return Effect(self.program, treatment, outcome, direct=options.pop("direct", False)).identify(**options)
+
     def save(self, path: PathLike) -> None:
-        """Write a `.scm` file, with the parameters' current values and any intervention in force."""
+        """Write it in the extension's format, with the parameters' current values and any intervention in force."""
         if self._supplied:
             raise ScmError("a model whose intervention holds a tensor cannot be saved")
-        write_model(self._as_it_stands(), path)
+        converting.write(self.as_program(), path, converting.format_of(path))
 
-    def _as_it_stands(self) -> Program:
+    def as_program(self) -> Program:
+        """Its IR, with the parameters' current values."""
         values, nets = self.nets.changes(self.program)
         return with_numbers(self.program, {**self._moved_values(), **values}, nets)
 
@@ -438,11 +446,15 @@ class ProbabilisticModel(nn.Module):
     def _moved_values(self) -> dict[str, Const]:
         return moved_parameters(self.program.variables, self.params)
 
-    def draw(self, path: PathLike, *, strengths: bool = False) -> None:
-        """Write the graph as `.svg`, `.png`, `.pdf`, `.dot` or `.mmd` (Mermaid). `strengths` sets arrows' widths."""
-        from scmlang.graph import diagram, render
+    def draw(self, path: PathLike, *, strengths: bool = False, paths: Any = None, adjust: Any = None) -> None:
+        """Write the graph as `.svg`, `.png`, `.pdf`, `.dot` or `.mmd` (Mermaid). `strengths` sets arrows' widths.
 
-        picture = diagram.diagram(self.program, self._moved_values())
+        `paths` is a treatment and an outcome, whose causal paths are shown, and the biasing ones that `adjust` leaves.
+        """
+        from scmlang.graph import diagram, render
+        from scmlang.identification.front import with_paths
+
+        picture = with_paths(diagram.diagram(self.program, self._moved_values()), self.program, paths, adjust)
         if strengths:
             from scmlang.explain.front import arrow_shares
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scmlang.arguments import Action
+from scmlang.converting import program_from
 from scmlang.errors import ScmError
 from scmlang.files import PathLike
-from scmlang.formats.models import read_model
 from scmlang.generator import models
 from scmlang.generator.config import GeneratorConfig, configured
 from scmlang.ir.program import Program
@@ -39,11 +38,7 @@ def random_program(roots: int | None, children: int | None, graph: Any, config: 
         return models.on_random_graph(*counts, config, seed)
     if roots is not None or children is not None:
         raise ScmError("a graph has its own roots and children, so leave out their numbers")
-    if isinstance(graph, ProbabilisticModel | str | os.PathLike):
-        return models.on_program(
-            graph.program if isinstance(graph, ProbabilisticModel) else read_model(graph), config, seed
-        )
-    return models.on_networkx(graph, config, seed)
+    return models.on_program(program_from(graph), config, seed)
 
 
 def generate(
@@ -57,7 +52,7 @@ def generate(
     config: GeneratorConfig | Mapping[str, Any] | PathLike | None = None,
     **options: Any,
 ) -> Study:
-    """A random model and its data. `graph` is a model with bare variables, its file, or a networkx DAG.
+    """A random model and its data. `graph` is a model with bare variables, or anything that `load` takes.
 
     The `options` are those of `GeneratorConfig`. They outweigh `config`, which may be a TOML file, and the `preset`.
     """

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import scmlang
-from scmlang.cli import check, convert, display, draw, evaluate, explain, fit, generate, query, run
+from scmlang.cli import check, convert, display, draw, evaluate, explain, fit, generate, identify, query, run
 from scmlang.errors import ModelError, RangeError, ScmError
 
 app = typer.Typer(
@@ -48,6 +48,8 @@ for _command in (
     query.query,
     fit.fit,
     evaluate.evaluate,
+    identify.identify,
+    identify.independences,
     explain.explain,
     generate.generate,
     check.check,

@@ -6,25 +6,47 @@ from typing import Annotated
 import typer
 
 from scmlang.cli import options
+from scmlang.errors import ScmError
 
 
 def convert(
     model: options.Model,
-    output: Annotated[str, typer.Argument(metavar="OUT", help="The .scm file to write, or - for the screen.")],
+    output: Annotated[
+        str,
+        typer.Argument(
+            metavar="OUT", help="A .scm, .bif, .xmlbif, .dagitty, .dot, .gml, .graphml, .csv or .json file, or -."
+        ),
+    ],
+    format_: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="For the screen: scm (the default), dagitty, bif, ...")
+    ] = None,
+    transpose: Annotated[
+        bool, typer.Option("--transpose", help="The matrix has a row for each parent, and not for each child.")
+    ] = False,
     set_: options.Set = None,
 ) -> None:
     """Write a model in another format, chosen by the extension.
 
     \b
-    Example:
+    Examples:
       scmlang convert alarm.bif alarm.scm
+      scmlang convert weights.csv model.scm --transpose
+      scmlang convert models/smoking.scm - --format dagitty
     """
-    from scmlang.formats.models import model_text, write_model
+    from scmlang import converting
 
     options.protect_inputs(output, model)
-    program = options.read(model, set_)
-    if output == "-":
-        sys.stdout.write(model_text(program))
-    else:
-        write_model(program, output)
+    own = {"csv": "matrix", None: "scm"}.get(format_, format_) if output == "-" else converting.format_of(output)
+    if own not in converting.WRITTEN:
+        raise ScmError(f"unknown format `{format_}`: use {', '.join(converting.WRITTEN)}")
+    if output != "-" and format_ not in (None, own):
+        raise ScmError(f"--format {format_} does not match the extension of {output}")
+    is_input = converting.is_matrix(model) or own != "matrix"
+    program = options.read(model, set_, transpose and is_input)
+    converting.write(program, output, str(own), transpose and not is_input, options.note)
+    if converting.is_matrix(model) and own != "matrix":
+        options.note(
+            f"Each row of the matrix was read as a {'parent' if transpose else 'child'}, with standard normal noise."
+        )
+    if output != "-":
         print(f"wrote {output}", file=sys.stderr)

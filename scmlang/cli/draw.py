@@ -1,9 +1,6 @@
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -12,19 +9,6 @@ import typer
 
 from scmlang.cli import options
 from scmlang.errors import ScmError
-
-
-@contextmanager
-def _without_engine_chatter() -> Iterator[None]:
-    """The bundled layout engine warns about the system's font settings, straight to the file descriptor."""
-    kept = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
 
 
 def draw(
@@ -38,6 +22,11 @@ def draw(
     strengths: Annotated[
         bool, typer.Option("--strengths", help="Show each arrow's strength, as its width and a share of the variance.")
     ] = False,
+    paths: Annotated[
+        tuple[str, str] | None,
+        typer.Option("--paths", metavar="TREATMENT OUTCOME", help="Show the causal paths, and the biasing ones."),
+    ] = None,
+    adjust: options.Adjust = None,
     output: Annotated[
         str | None,
         typer.Option("-o", "--output", metavar="OUT", help="A .svg, .png, .pdf, .dot or .mmd (Mermaid) file."),
@@ -54,6 +43,7 @@ def draw(
       scmlang draw models/smoking.scm -o smoking.svg
       scmlang draw models/smoking.scm --do smoking=0 -o ban.png
       scmlang draw models/smoking.scm --query spared -o twins.svg
+      scmlang draw models/smoking.scm --paths smoking cancer --adjust genotype -o paths.svg
       scmlang draw models/smoking.scm --format mermaid
     """
     from scmlang.graph import render
@@ -66,8 +56,14 @@ def draw(
     if do:
         program = replace(program, applied=(*program.applied, Fragments(program).intervention(do, "--do")))
     picture = twin_network(program, Fragments(program).query(query)) if query else diagram(program)
-    if strengths and query:
-        raise ScmError("--strengths is for the model's own graph, so it cannot go with --query")
+    if query and (strengths or paths or adjust):
+        raise ScmError(
+            "--strengths, --paths and --adjust are for the model's own graph, so they cannot go with --query"
+        )
+    if paths or adjust or (program.marks and not query):
+        from scmlang.identification.front import with_paths
+
+        picture = with_paths(picture, program, paths, adjust)
     if strengths:
         from scmlang.explain.front import arrow_shares
         from scmlang.infer.scene import ready_to_run
@@ -76,7 +72,7 @@ def draw(
     if format_ not in (None, *render.FORMATS.values()):
         raise ScmError(f"unknown format `{format_}`: use dot, mermaid, svg, png or pdf")
     if output in (None, "-"):
-        with _without_engine_chatter():
+        with render.without_engine_chatter():
             content = render.render(picture, format_ or "dot")
         sys.stdout.buffer.write(content)
         if sys.stdout.isatty() and not format_:
@@ -85,6 +81,6 @@ def draw(
     assert output
     if format_ and format_ != render.format_of(output):
         raise ScmError(f"--format {format_} does not match the extension of {output}")
-    with _without_engine_chatter():
+    with render.without_engine_chatter():
         render.save(picture, output)
     print(f"wrote {output}", file=sys.stderr)

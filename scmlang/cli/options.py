@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
+from scmlang.cli import display
 from scmlang.errors import ScmError, Source
 from scmlang.ir.program import Program
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A .scm or .bif file.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A .scm file, or another tool's: BIF, dagitty, DOT, a matrix, ...")
+]
 Do = Annotated[
     list[str] | None,
     typer.Option("--do", metavar="I", help="Intervene: x=0, 'x += 1', 'x ~ Normal(0, 1)' or a name. Repeatable."),
@@ -41,14 +45,21 @@ Interventions = Annotated[
     str | None,
     typer.Option("--interventions", metavar="COLUMN", help="The column that says what an experiment did to each row."),
 ]
+Adjust = Annotated[
+    list[str] | None, typer.Option("--adjust", metavar="A,B", help="A set to adjust for. By default, the marked one.")
+]
 Tolerance = Annotated[float, typer.Option(metavar="T", help="How nearly a fact must match what other facts determine.")]
 Plot = Annotated[str | None, typer.Option("--plot", metavar="PICTURE", help="Draw the result: .png, .svg or .pdf.")]
 
 
-def read(model: str, overrides: Sequence[str] | None = None) -> Program:
-    from scmlang.formats.models import read_model
+def note(text: str) -> None:
+    print(f"note: {display.printable(text)}", file=sys.stderr)
 
-    return read_model(model, [Source("--set", text) for text in overrides or ()])
+
+def read(model: str, overrides: Sequence[str] | None = None, transpose: bool = False) -> Program:
+    from scmlang.converting import program_from
+
+    return program_from(model, [Source("--set", text) for text in overrides or ()], transpose, note=note)
 
 
 def need_data(data: str | None, option: str = "--data", **others: object) -> None:

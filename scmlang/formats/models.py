@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import ModuleType
 
 from scmlang import files
 from scmlang.errors import ScmError, Source
 from scmlang.files import PathLike
 from scmlang.formats import weights
-from scmlang.formats.bif import read_bif
 from scmlang.formats.numbers import write_values
 from scmlang.ir.nodes import Const
 from scmlang.ir.printer import show_intervention, show_program
@@ -17,20 +19,55 @@ from scmlang.ir.program import Program, StoredNet
 from scmlang.syntax.checker import read_program
 from scmlang.syntax.editing import Editor, spelt_out
 
-_READERS = {".bif": read_bif}
-_NOT_MODELS = (".csv", ".tsv", ".parquet", ".xlsx", ".net", ".xdsl", ".xml", ".bifxml", ".xmlbif", ".json")
+EXTENSIONS = {
+    ".scm": "scm",
+    ".bif": "bif",
+    **dict.fromkeys((".xmlbif", ".bifxml", ".xbif", ".xml"), "xmlbif"),
+    ".net": "hugin",
+    ".xdsl": "xdsl",
+    **dict.fromkeys((".dagitty", ".dag"), "dagitty"),
+    **dict.fromkeys((".dot", ".gv"), "dot"),
+    ".gml": "gml",
+    ".graphml": "graphml",
+    **dict.fromkeys((".csv", ".tsv", ".xlsx", ".ods"), "matrix"),
+    ".json": "json",
+}
+_TEXT_READERS = {
+    "bif": "bif",
+    "hugin": "hugin",
+    "dagitty": "dagitty",
+    "dot": "graphs",
+    "gml": "graphs",
+    "json": "linear",
+}
+_DAGITTY = re.compile(r'(?:\s|(?:#|//)[^\n]*+)*+(?:strict\s+)?(?:dag|pdag|mag|pag)(?:\s+[\w."]+)?\s*\{', re.IGNORECASE)
 
 
-def read_model(path: PathLike, overrides: Sequence[Source] = ()) -> Program:
-    extension = files.extension(path)
-    if extension in _NOT_MODELS:
-        raise ScmError(f"cannot read {path} as a model: models are .scm or .bif files")
-    source = files.read_source(path)
-    if extension not in _READERS:
-        return with_weights(read_program(source, overrides), path)
+def read_model(path: PathLike, overrides: Sequence[Source] = (), transpose: bool = False) -> Program:
+    format_ = EXTENSIONS.get(files.extension(path))
+    if files.extension(path) in (".parquet", ".safetensors"):
+        raise ScmError(f"cannot read {path} as a model: docs/converting.md lists the formats")
+    if transpose and format_ != "matrix":
+        raise ScmError("only an adjacency matrix can be transposed")
+    if format_ in (None, "scm"):
+        source = files.read_source(path)
+        if format_ or not _DAGITTY.match(source.text):
+            return with_weights(read_program(source, overrides), path)
+        format_ = "dagitty"
+    elif format_ in _TEXT_READERS:
+        source = files.read_source(path)
     if overrides:
         raise ScmError(f"{path} has no params or consts to set; to intervene on a variable, use --do")
-    return _READERS[extension](source)
+    # Each reader has its own libraries to load.
+    if format_ in _TEXT_READERS:
+        return getattr(_exchange(_TEXT_READERS[format_]), f"read_{format_}")(source)
+    if format_ == "matrix":
+        return _exchange("matrix").read_matrix(path, transpose)
+    return _exchange("xml_networks").read_xml(files.read_bytes(path), str(path))
+
+
+def _exchange(module: str) -> ModuleType:
+    return importlib.import_module(f"scmlang.formats.exchange.{module}")
 
 
 def with_weights(program: Program, path: PathLike | None) -> Program:

@@ -19,13 +19,13 @@ import pyarrow.csv
 from scmlang import files
 from scmlang.errors import ScmError
 from scmlang.files import PathLike
-from scmlang.formats.cells import Array
+from scmlang.formats.cells import Array, is_number
 
 _SEPARATORS = ",;\t|"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _HEAD_LINES, _HEAD_CHARACTERS = 50, 2**25
 _PIECE_BYTES, _PIECE_ROWS = 2**23, 2**16
-Knows = Callable[[str], object]
+Knows = Callable[[str], object] | None
 
 
 class Piece(NamedTuple):
@@ -43,7 +43,10 @@ class RawTable(NamedTuple):
 
 
 def read_table(path: PathLike, knows: Knows, names: Sequence[str] | None = None) -> RawTable:
-    """The header is the early row with the most names that `knows` accepts, unless `names` stands in for it."""
+    """The header is the early row with the most names that `knows` accepts, unless `names` stands in for it.
+
+    With neither, the file is a grid of numbers, and its first full row comes as the header.
+    """
     extension = files.extension(path)
     read = _parquet if extension == ".parquet" else _workbook if extension in _WORKBOOKS else _text
 
@@ -68,6 +71,10 @@ def _is_blank(row: Sequence[Any]) -> bool:
 
 def _header(rows: Sequence[Sequence[str]], knows: Knows, names: Sequence[str] | None) -> tuple[tuple[int, ...], int]:
     """How well the best of these rows serves as the header, or as the first row under `names`; and its position."""
+    if knows is None:
+        widths = [len(row) * (not _is_blank(row)) for row in rows]
+        numbers = sum(1 if is_number(cell) else -bool(cell.strip()) for row in rows for cell in row[:_HEAD_LINES])
+        return (numbers,), widths.index(max(widths))
 
     def merit(row: Sequence[str]) -> tuple[int, ...]:
         if names:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import torch
 
@@ -26,7 +25,7 @@ from scmlang.ir.program import Program, Variable, Variables, ancestry
 from scmlang.ir.types import REAL, columns
 from scmlang.ir.worlds import lowered
 from scmlang.syntax.checker import read_program
-from scmlang.syntax.editing import Editor, spelt_out
+from scmlang.syntax.editing import Editor, spelt_out, with_source
 
 
 def on_random_graph(roots: int, children: int, config: GeneratorConfig, seed: int) -> Program:
@@ -34,12 +33,13 @@ def on_random_graph(roots: int, children: int, config: GeneratorConfig, seed: in
     return _written({name: parents[name] for name in sorted(parents, key=lambda name: int(name[1:]))}, config, seed)
 
 
-def on_networkx(graph: Any, config: GeneratorConfig, seed: int) -> Program:
-    if not (isinstance(graph, nx.DiGraph) and len(graph)):
-        raise ScmError("`graph` must be a model, a model file or a networkx DiGraph with at least one node")
-    if len(set(map(str, graph))) < len(graph) or not all(str(each).isprintable() and str(each) for each in graph):
-        raise ScmError("each node of the graph needs a name of its own, on one line")
-    parents = {str(node): [str(each) for each in graph.predecessors(node)] for node in graph}
+def _is_plain(variable: Variable) -> bool:
+    return variable.role == "endogenous" and not (variable.body or variable.typed)
+
+
+def _on_graph(program: Program, config: GeneratorConfig, seed: int) -> Program:
+    """For plain names with parents, whose order can be shuffled."""
+    parents = {name: list(each.inputs) for name, each in program.variables.items()}
     names = np.random.default_rng([seed, 0]).permutation(list(parents)).tolist() if config.shuffle else parents
     return _written({name: parents[name] for name in names}, config, seed)
 
@@ -54,7 +54,15 @@ def _written(parents: dict[str, list[str]], config: GeneratorConfig, seed: int) 
 
 def on_program(program: Program, config: GeneratorConfig, seed: int) -> Program:
     """Its bare variables get mechanisms, and all else stays as it was written."""
-    if program.source is None or all(each.body for each in program.variables.values()):
+    if (
+        program.source is None
+        and not (program.marks or program.positions)
+        and all(map(_is_plain, program.variables.values()))
+    ):
+        return _on_graph(program, config, seed)
+    program = with_source(program)
+    assert program.source
+    if all(each.body for each in program.variables.values()):
         raise ScmError("every variable of this model has a mechanism already; leave out those that are to be generated")
     if config.shuffle:
         raise ScmError("a model file keeps its names and their order, so it cannot be shuffled")

@@ -11,7 +11,7 @@ from scmlang.ir.intervene import realize
 from scmlang.ir.linear import linear_terms
 from scmlang.ir.nodes import Const, Draw, Expr, Learned, Ref, Supplied, reads, walk
 from scmlang.ir.printer import show, show_number
-from scmlang.ir.program import Program, Setting, Variables, ancestry, parents
+from scmlang.ir.program import Position, Program, Setting, Variables, ancestry, parents
 
 Look = Literal["endogenous", "exogenous", "latent", "hard", "soft", "copy", "observed", "noise"]
 _MEANS = {"mean", "loc", "p"}
@@ -23,13 +23,18 @@ class Node(NamedTuple):
     look: Look
     title: str
     caption: str = ""
+    part: str | None = None
+    """In the effect whose paths are shown."""
+    attributes: tuple[tuple[str, str], ...] = ()
+    """What a reader of the graph needs: its kind and its marks."""
+    position: Position | None = None
 
 
 class Edge(NamedTuple):
     parent: str
     child: str
     label: str = ""
-    look: Literal["plain", "cut", "added", "noise"] = "plain"
+    look: Literal["plain", "cut", "added", "noise", "causal", "biasing", "mixed"] = "plain"
     width: float | None = None
 
 
@@ -38,7 +43,7 @@ class Diagram(NamedTuple):
     edges: list[Edge]
 
 
-def diagram(program: Program, values: Mapping[str, Const] | None = None) -> Diagram:
+def diagram(program: Program, values: Mapping[str, Const] | None = None, *, with_cuts: bool = True) -> Diagram:
     """`values` are those of the params that have moved from where they started."""
     before, after = program.variables, realize(program)
     settings = {setting.target: setting for intervention in program.applied for setting in intervention}
@@ -49,7 +54,10 @@ def diagram(program: Program, values: Mapping[str, Const] | None = None) -> Diag
             continue
         setting = settings.get(name)
         assert variable.role in ("endogenous", "exogenous", "latent")
-        picture.nodes.append(set_node(name, setting) if setting else Node(name, variable.role, name))
+        node = set_node(name, setting) if setting else Node(name, variable.role, name)
+        facts = [("kind", variable.role), ("observed", "no")] * (variable.role != "endogenous")
+        facts += [(mark, "yes") for mark, names in program.marks.items() if name in names]
+        picture.nodes.append(node._replace(attributes=tuple(facts), position=program.positions.get((name,))))
         old, new, labels = (
             dict.fromkeys(parents(before, name)),
             dict.fromkeys(parents(after, name)),
@@ -58,7 +66,7 @@ def diagram(program: Program, values: Mapping[str, Const] | None = None) -> Diag
         picture.edges.extend(
             Edge(each, name, labels.get(each, ""), "plain" if each in old else "added") for each in new
         )
-        picture.edges.extend(Edge(each, name, look="cut") for each in old if each not in new)
+        picture.edges.extend(Edge(each, name, look="cut") for each in old if with_cuts and each not in new)
     return picture
 
 

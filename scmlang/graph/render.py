@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from urllib import parse
 
 from scmlang import files, limits
 from scmlang.errors import ScmError
@@ -14,6 +19,12 @@ FORMATS = {".svg": "svg", ".png": "png", ".pdf": "pdf", ".dot": "dot", ".gv": "d
 )
 
 _INK, _FAINT, _CUT, _SOFT = "#37474f", "#90a4ae", "#c62828", "#e08600"
+_CAUSAL, _BIASING = "#2e7d32", "#c2185b"
+_PARTS = {
+    "exposure": {"fillcolor": "#c5e1a5", "penwidth": "2"},
+    "outcome": {"fillcolor": "#90caf9", "penwidth": "2"},
+    "adjusted": {"fillcolor": "#ffffff", "shape": "box", "penwidth": "2"},
+}
 _NODES = {
     "endogenous": {"fillcolor": "#e3f2fd", "color": _INK},
     "exogenous": {"fillcolor": "#ffffff", "color": _FAINT, "style": "filled,dashed"},
@@ -26,7 +37,10 @@ _NODES = {
 }
 _EDGES = {
     "plain": {},
-    "cut": {"color": _CUT, "style": "dashed", "arrowhead": "tee"},
+    "cut": {"color": _CUT, "style": "dashed", "arrowhead": "tee", "cut": "yes"},
+    "causal": {"color": _CAUSAL, "penwidth": "2.2"},
+    "biasing": {"color": _BIASING, "penwidth": "2.2"},
+    "mixed": {"color": f"{_CAUSAL}:{_BIASING}", "penwidth": "2.2"},
     "added": {"color": _SOFT, "penwidth": "2"},
     "noise": {"color": _FAINT, "style": "dashed"},
 }
@@ -37,7 +51,24 @@ _MERMAID_WORDS = re.compile(
     r"(end|graph|subgraph|flowchart|style|linkStyle|class|click|call|href|default|direction|interpolate|acc|[ox]$|n\d+_$)",
     re.IGNORECASE,
 )
+_DOT_NAME = re.compile(r"(?!n\d+_$)[^\\:<>&%]{1,200}")
 _MANY_EDGES = 400
+_INCHES = 7.0
+
+
+@contextmanager
+def without_engine_chatter() -> Iterator[list[str]]:
+    """Graphviz writes straight to the file descriptor, even of the system's fonts. The list then gets its text."""
+    kept, said = os.dup(2), list[str]()
+    with tempfile.TemporaryFile() as file:
+        try:
+            os.dup2(file.fileno(), 2)
+            yield said
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
+            file.seek(0)
+            said.append(file.read().decode(errors="replace"))
 
 
 def format_of(path: PathLike) -> str:
@@ -60,7 +91,10 @@ def render(picture: Diagram, format_: str) -> bytes:
 
     graph = pygraphviz.AGraph(string=dot(picture))
     engine = "dot"
-    if len(picture.edges) > _MANY_EDGES:
+    if _places(picture):
+        engine = "neato"
+        graph.graph_attr.update(splines="true" if len(picture.edges) <= _MANY_EDGES // 4 else "line")
+    elif len(picture.edges) > _MANY_EDGES:
         # Layered layout takes minutes on a large, dense graph.
         engine = "sfdp" if len(picture.edges) > 2 * len(picture.nodes) else "dot"
         graph.graph_attr.update(nslimit="1", mclimit="0.2", splines="line")
@@ -69,10 +103,20 @@ def render(picture: Diagram, format_: str) -> bytes:
     return graph.draw(format=format_, prog=engine)
 
 
-def _identifiers(picture: Diagram, reserved: re.Pattern[str]) -> dict[str, str]:
+def _identifiers(picture: Diagram, is_safe: Callable[[str], object]) -> dict[str, str]:
+    return {node.name: node.name if is_safe(node.name) else f"n{at}_" for at, node in enumerate(picture.nodes)}
+
+
+def _places(picture: Diagram) -> dict[str, str]:
+    """In inches, if each measured variable has a position. As in dagitty, the second number grows downwards."""
+    known = {node.name: node.position for node in picture.nodes if node.position}
+    if not known or any(node.look == "endogenous" and not node.position for node in picture.nodes):
+        return {}
+    (left, width), (top, height) = ((min(own), max(own) - min(own) or 1) for own in zip(*known.values(), strict=True))
+    size = _INCHES * min(len(known) / 10, 1) ** 0.5
     return {
-        node.name: node.name if _PLAIN_NAME.fullmatch(node.name) and not reserved.match(node.name) else f"n{at}_"
-        for at, node in enumerate(picture.nodes)
+        name: f"{size * (x - left) / width:.3f},{0.7 * size * (top - y) / height:.3f}!"
+        for name, (x, y) in known.items()
     }
 
 
@@ -94,9 +138,14 @@ def dot(picture: Diagram) -> str:
         node_attr={"style": "filled", "fontsize": "13", **text},
         edge_attr={"color": _INK, "fontsize": "11", "arrowsize": "0.8", **text},
     )
-    ids = _identifiers(picture, re.compile(r"n\d+_$"))
+    ids, places = _identifiers(picture, lambda name: _DOT_NAME.fullmatch(name) and name.isprintable()), _places(picture)
+    graph.graph_attr.update({"layout": "neato", "overlap": "scale", "sep": "+12"} if places else {})
     for node in picture.nodes:
-        graph.node(ids[node.name], label(node.title, node.caption), **_NODES[node.look])
+        style = _NODES[node.look] | _PARTS.get(node.part or "", {}) | dict(node.attributes)
+        style |= {"pos": places[node.name]} if node.name in places else {}
+        if ids[node.name] != node.name and node.name == node.title:
+            style["spelling"] = parse.quote(node.name)
+        graph.node(ids[node.name], label(node.title, node.caption), **style)
     for edge in picture.edges:
         style = _EDGES[edge.look] | ({"penwidth": str(edge.width)} if edge.width else {})
         graph.edge(ids[edge.parent], ids[edge.child], label(f" {edge.label}") if edge.label else None, **style)
@@ -112,15 +161,19 @@ def mermaid(picture: Diagram) -> str:
         )
         return '"' + "<br>".join(escaped) + '"'
 
-    ids = _identifiers(picture, _MERMAID_WORDS)
+    ids = _identifiers(picture, lambda name: _PLAIN_NAME.fullmatch(name) and not _MERMAID_WORDS.match(name))
     lines = ["flowchart LR"]
     for node in picture.nodes:
         shape = _MERMAID_SHAPES.get(node.look, "([%s])") % label(node.title, node.caption)
         lines.append(f"  {ids[node.name]}{shape}:::{node.look}")
     for edge in picture.edges:
         weight = f"|{label(edge.label)}|" if edge.label else ""
-        lines.append(f"  {ids[edge.parent]} {_MERMAID_ARROWS[edge.look]}{weight} {ids[edge.child]}")
+        lines.append(f"  {ids[edge.parent]} {_MERMAID_ARROWS.get(edge.look, '-->')}{weight} {ids[edge.child]}")
     lines += [f"  linkStyle {at} stroke-width:{edge.width}px" for at, edge in enumerate(picture.edges) if edge.width]
+    for at, edge in enumerate(picture.edges):
+        if edge.look not in _MERMAID_ARROWS:
+            lines.append(f"  linkStyle {at} stroke:{_CAUSAL if edge.look == 'causal' else _BIASING},stroke-width:3px")
+    lines += [f"  style {ids[node.name]} fill:{_PARTS[node.part]['fillcolor']}" for node in picture.nodes if node.part]
     for look in dict.fromkeys(node.look for node in picture.nodes):
         style = _NODES[look]
         dashes = ",stroke-dasharray:4" * ("dashed" in style.get("style", ""))

@@ -245,6 +245,11 @@ def show_program(program: Program) -> str:
         f"intervention {show_name(name)} {show_intervention(settings)}"
         for name, settings in program.interventions.items()
     ]
+    statements += [f"{mark} {', '.join(map(show_name, names))}" for mark, names in program.marks.items()]
+    statements += [
+        f"position {', '.join(map(show_name, names))} = {_nested(place, (2,))}"
+        for names, place in program.positions.items()
+    ]
     statements += [f"query {show_name(name)} = {query.text}" for name, query in program.queries.items()]
     statements += [f"do {show_intervention(settings)}" for settings in program.applied]
     spaced = "".join(f"\n{each}\n\n" if "\n" in each else f"{each}\n" for each in statements)

@@ -13,6 +13,8 @@ from scmlang.ir.nodes import Expr, Learned, Net, Noise, Ref
 from scmlang.ir.types import Type
 
 Role = Literal["endogenous", "latent", "exogenous", "param", "const"]
+MARKS = ("exposure", "outcome", "adjusted", "selected")
+Position = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,12 @@ class Program:
     """The fitted networks, by id."""
     externs: Mapping[str, Net] = field(default_factory=dict)
     """Each as a call with no arguments, whose span is its declaration."""
+    marks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The variables that have each of the `MARKS`."""
+    positions: Mapping[tuple[str, ...], Position] = field(default_factory=dict)
+    """In a picture: of a variable, or of the bend in the arrow from one to another."""
+    left_out: tuple[str, ...] = field(default=(), compare=False)
+    """What another tool's file had, and a model has no place for."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return self

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from scmlang.compile.callees import Externs
 from scmlang.errors import FitWarning, ScmError, Unanswerable, listing
+from scmlang.identification.reliance import reliance
 from scmlang.infer.parallel import between_pools
 from scmlang.infer.questions import Answer
 from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
 from scmlang.ir.program import Program, ancestry
+from scmlang.ir.types import columns
 from scmlang.learn.bootstrap import Bootstrap, variables_now
 from scmlang.learn.estimation import Progress, Settings
 from scmlang.learn.fitting import Fitting, has_unknowns
@@ -111,7 +113,17 @@ class FittedQuestions:
 
     def _noted(self, answers: Sequence[Answer], settled: Collection[str]) -> list[Answer]:
         notes = [each.text for each in self.fitting.findings if each.kind not in settled]
-        return [replace(each, notes=(*each.notes, *notes)) for each in answers]
+        variables, data = self.fitting.template.variables, self.fitting.data
+        measured, randomised = (
+            [name for name, each in variables.items() if set(columns(name, each.type)) <= own.keys()]
+            for own in (data.columns, data.intervened)
+        )
+        on_form = [
+            own
+            for query in self.queries
+            for own in [reliance(variables, query, measured, randomised)] * len(query.rows)
+        ]
+        return [replace(each, notes=(*each.notes, *own, *notes)) for each, own in zip(answers, on_form, strict=True)]
 
     def summary(self, answers: Sequence[Answer]) -> str:
         fitting, roots = self.fitting, [name for name in answers[0].evidence if name in self.fitting.roots]

@@ -10,16 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from scmlang.errors import ModelError, ScmError, Source
+from scmlang.errors import ModelError, ScmError
 from scmlang.ir import build
-from scmlang.ir.nodes import Const, Dist, Expr, Learned
-from scmlang.ir.printer import show_program
+from scmlang.ir.nodes import Const, Dist, Expr, Learned, Ref, reads
 from scmlang.ir.program import Program, Variable, Variables
-from scmlang.ir.types import columns
+from scmlang.ir.types import REAL, columns
 from scmlang.learn.observations import Observations, reals
 from scmlang.learn.sheet import Sheet, is_open
-from scmlang.syntax.checker import read_program
-from scmlang.syntax.editing import Editor, spelt_out
+from scmlang.syntax.editing import Editor, spelt_out, with_source
 from scmlang.syntax.fragments import Fragments
 
 _UNTOUCHED = ("none", "-", "obs", "observed", "observational")
@@ -72,13 +70,18 @@ def as_text(program: Program, *, blank: bool) -> Program:
     def emptied(node: Expr) -> Expr:
         if blank and isinstance(node, Dist) and node.family == "Categorical":
             return replace(node, args=(Learned(node.args[0].type, (), ""),))
+        if blank and isinstance(node, Dist) and node.family == "Bernoulli":
+            return replace(node, args=(hole,))
+        if blank and isinstance(node, Dist) and node.family == "Normal":
+            terms = [hole, *(build.product([hole, Ref(REAL, (), name)]) for name in reads(node))]
+            return replace(node, args=(build.weighted(terms, [1.0] * len(terms)), hole))
         return node
 
     def blanked(variable: Variable) -> Variable:
         return replace(variable, body=variable.body and build.rewrite(variable.body, emptied))
 
-    variables = {name: blanked(variable) for name, variable in program.variables.items()}
-    return read_program(Source("<network>", show_program(replace(program, variables=variables))))
+    hole = Learned(REAL, (), "")
+    return with_source(replace(program, variables={name: blanked(each) for name, each in program.variables.items()}))
 
 
 def _weighed(observations: Observations) -> Observations:

@@ -25,6 +25,7 @@ from scmlang.ir.program import (
 )
 from scmlang.syntax import declarations, interventions, learned, queries, references
 from scmlang.syntax.declarations import Declaration
+from scmlang.syntax.marks import Marks
 from scmlang.syntax.open_labels import used_as_labels
 from scmlang.syntax.parser import parse_file, parse_fragment
 from scmlang.syntax.scope import Names, Reported, Scope
@@ -59,6 +60,7 @@ class _File(Names):
         self.labels: set[str] = set()
         self.blocks: dict[str, dict[str, Tree]] = {"intervention": {}, "named_query": {}}
         self.applied: list[Tree] = []
+        self.marked: list[Tree] = []
         self.in_progress: dict[str | Tree, None] = {}
         self.failed: set[str | Tree] = set()
 
@@ -97,6 +99,10 @@ class _File(Names):
         for block in self.applied:
             with suppress(Reported):
                 applied.append(interventions.intervention(block.children, self.scope))
+        marks = Marks()
+        for statement in self.marked:
+            with suppress(Reported):
+                marks.add(statement, self.scope)
         self.finish()
         variables = {name: self.variables[name] for name in order}
         self._check_whole(variables, applied)
@@ -115,6 +121,8 @@ class _File(Names):
             tuple(self.remarks),
             self.weights_file,
             externs=self.externs,
+            marks=marks.names,
+            positions=marks.positions,
         )
 
     def _collect(self, statement: Tree, scope: Scope) -> None:
@@ -146,8 +154,8 @@ class _File(Names):
             if self.weights_file:
                 raise scope.error(statement, "a model has one `weights` line at most")
             self.weights_file = statement.children[1].word, scope.span(statement.children[1])
-        elif kind == "applied":
-            self.applied.append(statement)
+        elif kind in ("applied", "mark"):
+            (self.applied if kind == "applied" else self.marked).append(statement)
         elif self.blocks[kind].setdefault(statement.children[0].word, statement) is not statement:
             name = statement.children[0]
             raise scope.error(name, f"the {kind.removeprefix('named_')} `{name.word}` is declared twice")

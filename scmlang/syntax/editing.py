@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from scmlang.errors import Source, Span
-from scmlang.ir.printer import quote, show_type
+from scmlang.ir.printer import quote, show_program, show_type
 from scmlang.ir.program import Program
 from scmlang.ir.types import Type
 from scmlang.syntax import references
@@ -112,6 +112,11 @@ def reread(program: Program, text: str) -> Program:
     if text == program.source.text and not program.overrides:
         return program
     return read_program(Source(program.source.name, text), stored=program.stored)
+
+
+def with_source(program: Program) -> Program:
+    """One that came from another tool gets a text of its own."""
+    return program if program.source else read_program(Source("<model>", show_program(program)))
 
 
 def spelt_out(program: Program) -> Program:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from lark import Token
 
+from scmlang.ir.program import MARKS
+
 OPENERS = {"LPAR": ")", "LSQB": "]", "LBRACE": "}"}
 CLOSERS = frozenset(("RPAR", "RSQB", "RBRACE"))
 QUERY_FUNCTIONS = ("P", "E", "Var")
@@ -36,6 +38,9 @@ class Lines:
         """While a token is out, `position` is its position."""
         tokens = self.tokens
         self.open = []
+        if not whole_text and self.is_mark(self.position):
+            yield Token.new_borrow_pos("MARK", tokens[self.position].value, tokens[self.position])
+            self.position += 1
         while self.position < len(tokens):
             token = tokens[self.position]
             kind = token.type
@@ -58,6 +63,10 @@ class Lines:
                 elif kind in CLOSERS:
                     self.open.pop()
             self.position += 1
+
+    def is_mark(self, position: int) -> bool:
+        first, *rest = self.tokens[position : position + 2]
+        return first.value in (*MARKS, "position") and bool(rest) and rest[0].type == "NAME"
 
     def _separates(self, following: int) -> bool:
         tokens = self.tokens

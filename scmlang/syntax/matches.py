@@ -73,6 +73,8 @@ def _cell(tree: Tree, subject: Expr, scope: Scope) -> float | None:
     if tree.data == "wildcard":
         return None
     type_ = subject.type
+    if tree.data == "name" and tree.word in type_.labels and tree.word not in scope.bindings:
+        return float(type_.labels.index(tree.word))
     value = expressions.check(tree, scope, Place(type_ if type_.labels else None))
     if not isinstance(value, Const) or (value.type.kind == "label") != (type_.kind == "label"):
         message = f"a row needs a plain value that {text_of(subject)}, which is {show_type(type_)}, can take"

@@ -162,6 +162,8 @@ def _explain(source: Source, lines: Lines, first: int, token: Token, expected: S
 
 
 def _hint(token: Token, previous: Token | None, lines: Lines, first: int, expected: Set[str]) -> str | None:
+    if lines.position > first + 1 and lines.is_mark(first):
+        return "a name with spaces needs backticks; a mark is only followed by names"
     if token.type == "IF":
         return "put the `if ... then ... else ...` in brackets" if "NUMBER" in expected else _expectation({"THEN"})
     if token.type == "VBAR":

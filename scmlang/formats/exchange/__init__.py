@@ -1,0 +1,1 @@
+"""Other tools' models and graphs, to and from the IR."""

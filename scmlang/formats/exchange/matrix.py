@@ -1,0 +1,125 @@
+"""Weighted adjacency matrices. A row is a child, and a column a parent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scmlang import limits
+from scmlang.errors import ScmError
+from scmlang.files import PathLike
+from scmlang.formats.cells import Array, BadCell, Cells, is_number
+from scmlang.formats.exchange.linear import Equation, equations_of, from_equations
+from scmlang.formats.reader import read_table
+from scmlang.formats.writer import as_text, writing_table
+from scmlang.ir.program import Program
+from scmlang.ir.types import REAL
+
+_SHAPE = "an adjacency matrix has a row and a column for each variable"
+
+
+def from_matrix(
+    matrix: Any, origin: str, transpose: bool, names: Sequence[Any] | None = None, rows: Sequence[Any] | None = None
+) -> Program:
+    """`names` are the columns'. If the rows have their own, those may come in another order."""
+    try:
+        weights = np.asarray(matrix, dtype=float)
+    except (TypeError, ValueError):
+        raise ScmError(f"{origin} must hold only numbers") from None
+    if weights.ndim != 2 or weights.shape[0] != weights.shape[1]:
+        raise ScmError(f"{origin} has the shape {list(weights.shape)}, but {_SHAPE}")
+    names = [str(each) for each in names or rows or (f"x{at}" for at in range(len(weights)))]
+    place = {str(name): at for at, name in enumerate(rows or names)}
+    if len(names) != len(weights) or len(set(names)) < len(names):
+        raise ScmError(f"{origin} needs {len(weights)} different names, but it has {len(set(names))}")
+    for name in (each for each in names if each not in place):
+        raise ScmError(f"{origin} has a column for `{name}`, but no row")
+    weights = weights[[place[name] for name in names]]
+    if np.count_nonzero(weights) > limits.READ_EDGES:
+        raise ScmError(f"a graph may have at most {limits.READ_EDGES:,} edges")
+    for row, column in np.argwhere(~np.isfinite(weights))[:1]:
+        raise ScmError(f"{origin} has no finite weight in row `{names[row]}`, column `{names[column]}`")
+    equations = (
+        Equation(name, {names[at]: float(row[at]) for at in np.flatnonzero(row)})
+        for name, row in zip(names, weights.T if transpose else weights, strict=True)
+    )
+    return from_equations(origin, equations)
+
+
+def read_matrix(path: PathLike, transpose: bool) -> Program:
+    table = read_table(path, None)
+    rows = [table.headers]
+    for piece in table.pieces:
+        if (
+            len(rows) + len(piece.lines) > len(table.headers) + limits.MATRIX_SIZE
+            or len(rows[0]) > limits.MATRIX_SIZE + 1
+        ):
+            raise ScmError(f"{path} is too large: {_SHAPE}, and at most {limits.MATRIX_SIZE:,} of them")
+        rows += map(list, zip(*(column.to_pylist() for column in piece.columns), strict=True))
+    if len(table.headers) == 1:
+        rows = [row[0].split() for row in rows]
+    rows = _trimmed([[_plain(cell) for cell in row] for row in rows])
+    height, width = len(rows), len(rows[0]) if rows else 0
+    if not rows or abs(height - width) > 1 or any(len(row) != width for row in rows):
+        raise ScmError(
+            f"{path} has {height:,} rows of {width:,} cells, but {_SHAPE}. Is it data, in the model's place?"
+        )
+    has_both = (height == width and not all(is_number(cell) or not cell for cell in rows[0])) or (
+        height == width > 1 and not rows[0][0] and all(rows[0][1:]) and set(rows[0][1:]) == {row[0] for row in rows[1:]}
+    )
+    top, left = int(height > width or has_both), int(width > height or has_both)
+    names, titles = rows[0][left:] * top, [row[0] for row in rows[top:]] * left
+    if names and titles == [str(at + int(titles[0] == "1")) for at in range(len(titles))] and set(names) != set(titles):
+        titles = []
+    cells, decoder = (
+        pa.array([cell or "0" for row in rows[top:] for cell in row[left:]], pa.string()),
+        Cells(table.separator),
+    )
+    decoder.look_over([cells])
+    try:
+        weights = decoder.decode(cells, REAL).reshape(height - top, width - left)
+    except BadCell as error:
+        row, column = divmod(error.position, width - left)
+        raise ScmError(f"{path}, row {row + 1} and column {column + 1} of the matrix: {error}") from None
+    return from_matrix(weights, str(path), transpose, names, titles)
+
+
+def _plain(cell: str) -> str:
+    cell = cell.strip()
+    return cell[1:] if as_text(cell[1:]) == cell else cell
+
+
+def _trimmed(rows: list[list[str]]) -> list[list[str]]:
+    """Less a title above, a note below, and the empty columns that a spreadsheet leaves at the sides."""
+
+    def is_remark(row: list[str]) -> bool:
+        filled = list(filter(None, row))
+        return len(filled) <= 1 and not any(map(is_number, filled)) and len(rows) > len(row)
+
+    filled = [at for at in range(min(map(len, rows))) if any(row[at] for row in rows)]
+    if filled and len(set(map(len, rows))) == 1:
+        rows = [row[filled[0] : filled[-1] + 1] for row in rows]
+    for end in (0, -1):
+        while len(rows) > 2 and is_remark(rows[end]):
+            rows.pop(end)
+    return rows
+
+
+def to_matrix(program: Program, transpose: bool) -> tuple[list[str], Array]:
+    equations = equations_of(program)
+    if len(equations) > limits.MATRIX_SIZE:
+        raise ScmError(f"an adjacency matrix may have at most {limits.MATRIX_SIZE:,} variables")
+    place = {each.name: at for at, each in enumerate(equations)}
+    weights = np.zeros((len(place), len(place)))
+    for row, each in zip(weights, equations, strict=True):
+        row[[place[parent] for parent in each.slopes]] = list(each.slopes.values())
+    return list(place), weights.T if transpose else weights
+
+
+def write_matrix(program: Program, path: str, transpose: bool) -> None:
+    names, weights = to_matrix(program, transpose)
+    with writing_table(path, ["", *names]) as writer:
+        writer.write(writer.encode([writer.as_text(pa.array(names)), *map(pa.array, weights.T.copy())]))

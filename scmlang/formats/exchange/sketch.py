@@ -1,0 +1,104 @@
+"""A graph as another tool gives it, on its way to a program."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from scmlang import limits
+from scmlang.errors import ModelError, Span, did_you_mean
+from scmlang.ir.program import Position, Program, Role, Variable, Variables, ancestry
+from scmlang.ir.types import REAL
+
+_LINE_BREAK = re.compile(r" *[\x00-\x1f\x7f\ud800-\udfff][\x00-\x20\x7f\ud800-\udfff]*")
+
+
+def on_one_line(name: object) -> str:
+    """A name or a label, as a model can spell it."""
+    text = str(name)
+    return _LINE_BREAK.sub(" ", text).strip() if _LINE_BREAK.search(text) else text
+
+
+def confounder_name(first: str, second: str) -> str:
+    return f"U_{first}_{second}"
+
+
+def program_of(origin: str, variables: Iterable[Variable]) -> Program:
+    """Checks that each has a name of its own, that its parents exist, and that they form no cycle."""
+    by_name: dict[str, Variable] = {}
+    for each in variables:
+        if not each.name or by_name.setdefault(each.name, each) is not each:
+            raise ModelError.at(
+                each.span, f"`{each.name}` is declared twice" if each.name else "a name cannot be empty"
+            )
+        if len(by_name) > limits.DECLARATIONS:
+            raise ModelError.at(each.span, f"a model may have at most {limits.DECLARATIONS:,} variables")
+    if not by_name:
+        raise ModelError.at(None, f"{origin} declares no variables")
+    for each in by_name.values():
+        require_known(each.inputs, by_name, each.span)
+    ancestry(by_name, by_name, listed=True)
+    return Program(by_name)
+
+
+def require_known(names: Iterable[str], declared: Mapping[str, object], span: Span | None) -> None:
+    for name in names:
+        if name not in declared:
+            raise ModelError.at(span, f"unknown variable `{name}`", did_you_mean(name, declared))
+
+
+class Sketch:
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.parents: dict[str, dict[str, None]] = {}
+        self.roles: dict[str, Role] = {}
+        self.marks: dict[str, dict[str, None]] = {}
+        self.positions: dict[tuple[str, ...], Position] = {}
+        self.left_out: dict[str, None] = {}
+        self._spans: dict[str, Span | None] = {}
+        self._confounded: dict[tuple[str, str], Position | None] = {}
+        self._edges = itertools.count(1)
+
+    def node(self, name: str, span: Span | None = None) -> None:
+        self.parents.setdefault(name, {})
+        self._spans.setdefault(name, span)
+
+    def edge(self, first: str, arrow: str, second: str, span: Span | None = None, bend: Position | None = None) -> None:
+        if next(self._edges) > limits.READ_EDGES:
+            raise ModelError.at(span, f"a graph may have at most {limits.READ_EDGES:,} edges")
+        if arrow == "<->" and first != second:
+            pair = (second, first) if (second, first) in self._confounded else (first, second)
+            self._confounded[pair] = bend or self._confounded.get(pair)
+            return
+        if arrow not in ("->", "<-", "<->"):
+            hint = "make it an arrow, or one with two heads for an unmeasured common cause"
+            raise ModelError.at(span, f"the edge `{first}` {arrow} `{second}` has no direction", hint)
+        parent, child = (second, first) if arrow == "<-" else (first, second)
+        self.parents[child][parent] = None
+        if bend:
+            self.positions[parent, child] = bend
+
+    def program(self) -> Program:
+        for pair, bend in self._confounded.items():
+            latent = confounder_name(*pair)
+            while latent in self.parents:
+                latent += "_"
+            self.node(latent)
+            self.roles[latent] = "latent"
+            self.positions.update({(latent,): bend} if bend else {})
+            for child in pair:
+                self.parents[child][latent] = None
+        program = program_of(self.origin, itertools.starmap(self._variable, self.parents.items()))
+        marks = {mark: tuple(names) for mark, names in self.marks.items()}
+        return replace(program, marks=marks, positions=self.positions, left_out=tuple(self.left_out))
+
+    def _variable(self, name: str, parents: Iterable[str]) -> Variable:
+        role, listed = self.roles.get(name, "endogenous"), tuple(parents) or None
+        role = "latent" if role == "exogenous" and listed else role
+        return Variable(name, role, REAL, None, True, listed_parents=listed, span=self._spans[name])
+
+
+def visible(variables: Variables) -> list[Variable]:
+    return [each for each in variables.values() if each.visible]

@@ -1,0 +1,1 @@
+"""What a graph alone says of an effect: whether data can give it, and how."""
