@@ -10,11 +10,14 @@ from scmlang.errors import ConversionWarning, EvidenceError, FitWarning, ModelEr
 if TYPE_CHECKING:
     from scmlang.compile.modules import ParametricCPD
     from scmlang.converting import convert
+    from scmlang.disentangling.encoder import load_encoder
+    from scmlang.disentangling.front import disentangle
     from scmlang.generator.config import GeneratorConfig
     from scmlang.graphs import identify, independences, open_path
     from scmlang.infer.questions import Answer
     from scmlang.loading import load, loads
     from scmlang.model import ProbabilisticModel
+    from scmlang.pairing import pairs
     from scmlang.studies import Study, generate
 
 __version__ = "0.1.0"
@@ -32,12 +35,15 @@ __all__ = [
     "Study",
     "Unanswerable",
     "convert",
+    "disentangle",
     "generate",
     "identify",
     "independences",
     "load",
+    "load_encoder",
     "loads",
     "open_path",
+    "pairs",
 ]
 
 
@@ -45,6 +51,9 @@ _HOMES = {
     "GeneratorConfig": "generator.config",
     "Study": "studies",
     "convert": "converting",
+    "disentangle": "disentangling.front",
+    "load_encoder": "disentangling.encoder",
+    "pairs": "pairing",
     "generate": "studies",
     **dict.fromkeys(("identify", "independences", "open_path"), "graphs"),
     "load": "loading",

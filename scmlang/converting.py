@@ -52,7 +52,8 @@ def _of_object(source: Any, transpose: bool, names: Any) -> Program:
         columns, rows = (
             list(getattr(source, axis, ())) if hasattr(source, "columns") else [] for axis in ("columns", "index")
         )
-        rows = rows if rows != list(range(len(rows))) or set(rows) == set(columns) else []
+        if set(rows) != set(columns):
+            columns, rows = (own * (own != list(range(len(own)))) for own in (columns, rows))
         own = (columns, rows) if names is None else (list(names), None)
         return from_matrix(
             source.detach().cpu() if hasattr(source, "detach") else source, "the matrix", transpose, *own

@@ -185,3 +185,25 @@ def plot_histories(histories: Mapping[str, Sequence[Epoch]], path: str) -> None:
         panel.set(title=_text(name), xlabel="epoch", ylabel="loss a row")
     panels[0].legend(frameon=False)
     _save(figure, path)
+
+
+def plot_matrices(tables: Mapping[str, pd.DataFrame], path: str) -> None:
+    """Of shares; any above 1 is as dark as 1."""
+    figure, panels = _panels(len(tables), 6)
+    for panel, (title, table) in zip(panels, tables.items(), strict=True):
+        panel.imshow(table, cmap="Blues", vmin=0, vmax=1)
+        panel.set_xticks(range(table.shape[1]), list(map(_text, table.columns)), rotation=90 * (table.shape[1] > 8))
+        panel.set_yticks(range(len(table)), list(map(_text, table.index)))
+        panel.set(title=title, ylabel="recovered variable")
+        for (row, column), value in np.ndenumerate(table.to_numpy()) if table.size <= 144 else ():
+            colour = "white" if value > 0.6 else "black"
+            panel.text(
+                column,
+                row,
+                f"{value:.2f}" if value < 10 else f"{value:.0f}",
+                ha="center",
+                va="center",
+                color=colour,
+                fontsize=8,
+            )
+    _save(figure, path)

@@ -11,6 +11,7 @@ from scmlang.errors import ScmError
 from scmlang.files import PathLike
 from scmlang.generator import models
 from scmlang.generator.config import GeneratorConfig, configured
+from scmlang.generator.mixed import mixed_program
 from scmlang.ir.program import Program
 from scmlang.ir.types import columns
 from scmlang.model import ProbabilisticModel
@@ -30,7 +31,21 @@ class Study(NamedTuple):
         return self.model.do(*actions, **values).sample(len(self.data), self.data.attrs["seed"])[self.data.columns]
 
 
-def random_program(roots: int | None, children: int | None, graph: Any, config: GeneratorConfig, seed: int) -> Program:
+def random_program(
+    roots: int | None,
+    children: int | None,
+    graph: Any,
+    config: GeneratorConfig,
+    seed: int,
+    mixed: int | None = None,
+    mixing: str | None = None,
+) -> Program:
+    if mixed is not None:
+        if any(each is not None for each in (roots, children, graph)) or config != GeneratorConfig():
+            raise ScmError("a model of mixed variables takes no other option than its mixing")
+        return mixed_program(row_count(mixed, 1, "the number of mixed variables"), mixing or "rotation", seed)
+    if mixing is not None:
+        raise ScmError("a mixing needs the number of variables that are mixed")
     if graph is None:
         if roots is None or children is None:
             raise ScmError("give the numbers of roots and of children, or a graph")
@@ -46,6 +61,8 @@ def generate(
     children: int | None = None,
     *,
     graph: Any = None,
+    mixed: int | None = None,
+    mixing: str | None = None,
     rows: int = 1000,
     seed: int | None = None,
     preset: str | None = None,
@@ -55,8 +72,9 @@ def generate(
     """A random model and its data. `graph` is a model with bare variables, or anything that `load` takes.
 
     The `options` are those of `GeneratorConfig`. They outweigh `config`, which may be a TOML file, and the `preset`.
+    With `mixed`, that many hidden variables are seen only through a `mixing`: rotation, linear or nonlinear.
     """
     settings, seed, rows = configured(preset, config, options), seed_or_fresh(seed), row_count(rows)
-    model = ProbabilisticModel(random_program(roots, children, graph, settings, seed))
+    model = ProbabilisticModel(random_program(roots, children, graph, settings, seed, mixed, mixing))
     measured = (each for each in model.variables.values() if each.role == "endogenous")
     return Study(model, model.sample(rows, seed)[[name for each in measured for name in columns(each.name, each.type)]])

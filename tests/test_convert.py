@@ -174,6 +174,10 @@ def test_dagitty_keeps_marks_positions_and_double_arrows(write, tmp_path):
     ("name", "text"),
     [
         ("g.dot", 'digraph { u [observed="no"]; subgraph s { u -> {x y} }; y -> x [dir=back] }'),
+        (
+            "h.dot",
+            "digraph { edge [dir=both arrowtail=none]; x -> y; x -> y [arrowtail=normal]; y -> x [style=invis] }",
+        ),
         ("g.gv", 'digraph { 0 [label=x]; 1 [label="y"]; 0 -> 1; 0 -> 1 [dir=both] }'),
         (
             "g.gml",
@@ -205,6 +209,9 @@ LAUGHS = '<!DOCTYPE x [<!ENTITY a "aa"><!ENTITY b "&a;&a;">]>'
         ("g.dagitty", "dag {" + "{" * 5000 + "a" + "}" * 5001, "nested"),
         ("g.dot", "graph { a -- b }", "no direction"),
         ("g.dot", "digraph { a -> }", "not valid DOT: .*line 1"),
+        ("g.dot", "digraph { a -> b [arrowhead=none] }", "no direction"),
+        ("g.dot", "digraph { a -> b [dir=both arrowtail=odot] }", "no direction"),
+        ("m.csv", "from,to\na,b\nb,c\nc,d", "list of edges"),
         ("g.dot", "", "not valid DOT"),
         ("g.gml", "graph [ node [id 0] node [id 1] edge [source 0 target 1] ]", "no direction"),
         ("g.gml", "graph [ node", "not valid GML"),
@@ -236,6 +243,8 @@ def test_what_a_format_cannot_hold_is_named(cli, tmp_path):
     assert not list(tmp_path.iterdir())
     notes = cli("convert", "models/smoking.scm", tmp_path / "m.gml").err
     assert all(each in notes for each in ("mechanisms of `u`", "interventions `ban`", "queries `effect`"))
+    (tmp_path / "m.csv").write_text(",a,b\na,False,False\nb,True,False")
+    assert "is a child" in cli("identify", tmp_path / "m.csv", "a", "b").err
     with pytest.warns(ConversionWarning, match="weights"):
         load(nx.DiGraph([("a", "b", {"weight": 2})]))
 

@@ -13,6 +13,11 @@ import pytest
 
 import scmlang
 from scmlang import ScmError, identify, loads
+from scmlang.identification.formulas import Chance, Total
+from scmlang.identification.masks import Dag
+from scmlang.identification.reliance import reliance
+from scmlang.identification.writing import TEXT, Formula
+from scmlang.syntax.fragments import Fragments
 
 FRONT_DOOR = "latent u\nx(u)\nm(x)\ny(m, u)"
 NAPKIN = "latent u, v\nw(u, v)\nz(w)\nx(z, u)\ny(x, v)"
@@ -209,6 +214,10 @@ def test_what_is_unmeasured_or_selected_is_respected():
     collider = "a, b\ns(a, b)\nx(a)\ny(x, b)\n"
     assert loads(collider).identify("x", "y").adjustment_sets == [()]
     assert loads(collider + "selected s").identify("x", "y").adjustment_sets == [("a",), ("b",)]
+    assert scmlang.open_path(loads(collider + "selected s"), "a", "b") == "a -> s <- b"
+    assert ("a", "b") not in [each[:2] for each in scmlang.independences(loads(collider + "selected s"))]
+    with pytest.raises(ScmError, match="selected on `s`"):
+        loads(collider + "selected s").fit({name: [1.0, 2.0] for name in "absxy"})
     assert not loads("x\ny(x)\ns(y)\nselected s").identify("x", "y").identified
     assert loads(FRONT_DOOR).do(m=1).identify("x", "y").estimand.endswith("P(y)")
 
@@ -286,4 +295,23 @@ def test_a_fitted_answer_says_when_it_rests_on_form():
 
     assert "does not identify the effect of x on y" in notes("E(y{x = 1} - y{x = 0})")
     assert "rests on the form" not in notes("E(y{z = 1} - y{z = 0}) + E(y | x > 0)")
+    assert "No data measure u" in notes("Var(u | x > 1)")
     assert "several worlds" in notes("P(y{z = 1} > y{z = 0})")
+
+
+def test_a_natural_effect_rests_on_form_only_past_a_recanting_witness():
+    def notes(text):
+        program = loads(text).program
+        return reliance(program.variables, Fragments(program).query("E(y{z = 1, m = m{z = 0}})"), "zxmy", ())
+
+    assert not notes("z\nx\nm(z, x)\ny(m, x, z)")
+    assert "several worlds" in notes("z\nx(z)\nm(x)\ny(m, x, z)")[0]
+
+
+def test_a_long_part_that_recurs_is_written_once():
+    dag, inner = Dag(loads("a, b, c, d").graph), Total(1, {Chance(1, 0): 1, Total(2, {Chance(2, 5): 2}, 5): 1}, 4)
+    formula = Formula(dag, {inner: 1, Total(4, {inner: 1, Chance(8, 4): 1}, 8): -1}, 4, 8)
+    assert formula.written(TEXT).split("\n  where ") == [
+        "P(d | do(c)) = [Q1(c)] / [sum_{c'} P(d | c') Q1(c')]",
+        "Q1(c) = sum_{a} P(a) sum_{b} P(b | a, c) P(b | a, c)",
+    ]

@@ -11,7 +11,20 @@ from typing import Annotated, NoReturn
 import typer
 
 import scmlang
-from scmlang.cli import check, convert, display, draw, evaluate, explain, fit, generate, identify, query, run
+from scmlang.cli import (
+    check,
+    convert,
+    disentangle,
+    display,
+    draw,
+    evaluate,
+    explain,
+    fit,
+    generate,
+    identify,
+    query,
+    run,
+)
 from scmlang.errors import ModelError, RangeError, ScmError
 
 app = typer.Typer(
@@ -52,6 +65,9 @@ for _command in (
     identify.independences,
     explain.explain,
     generate.generate,
+    disentangle.pairs,
+    disentangle.disentangle,
+    disentangle.encode,
     check.check,
     draw.draw,
     convert.convert,

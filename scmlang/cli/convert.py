@@ -44,9 +44,5 @@ def convert(
     is_input = converting.is_matrix(model) or own != "matrix"
     program = options.read(model, set_, transpose and is_input)
     converting.write(program, output, str(own), transpose and not is_input, options.note)
-    if converting.is_matrix(model) and own != "matrix":
-        options.note(
-            f"Each row of the matrix was read as a {'parent' if transpose else 'child'}, with standard normal noise."
-        )
     if output != "-":
         print(f"wrote {output}", file=sys.stderr)

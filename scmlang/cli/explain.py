@@ -90,9 +90,8 @@ def _as_json(found: Explanation) -> list[dict[str, Any]]:
 
 def _write(found: Explanation, path: str) -> None:
     import pandas as pd
-    import pyarrow as pa
 
-    from scmlang.formats.writer import writing_table
+    from scmlang.formats.writer import write_frame
 
     if found.rows is None or found.row_errors is None:
         columns = list(pd.DataFrame(_as_json(found)).items())
@@ -103,8 +102,7 @@ def _write(found: Explanation, path: str) -> None:
     names = [
         name + "_" * (at < 3 and any(name == other for other, _ in columns[3:])) for at, (name, _) in enumerate(columns)
     ]
-    with writing_table(path, names) as writer:
-        writer.write(writer.encode([writer.as_text(pa.array(list(own), from_pandas=True)) for _, own in columns]))
+    write_frame(pd.DataFrame({at: list(own) for at, (_, own) in enumerate(columns)}).set_axis(names, axis=1), path)
 
 
 def _print(found: Explanation, file: Any) -> None:

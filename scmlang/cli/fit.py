@@ -22,11 +22,9 @@ def fit(
     set_: options.Set = None,
     seed: options.Seed = None,
     tolerance: options.Tolerance = TOLERANCE,
-    epochs: Annotated[
-        int | None, typer.Option(metavar="N", help="The most passes over the rows, for networks.")
-    ] = None,
-    batch_size: Annotated[int | None, typer.Option(metavar="N", help="Rows a step, for networks.")] = None,
-    rate: Annotated[float | None, typer.Option(metavar="R", help="The peak learning rate.  [default: 0.01]")] = None,
+    epochs: options.Epochs = None,
+    batch_size: options.BatchSize = None,
+    rate: options.Rate = None,
     validation: Annotated[float, typer.Option(metavar="SHARE", help="The rows that decide when to stop.")] = 0.15,
     oracle: Annotated[
         list[str] | None,

@@ -21,6 +21,12 @@ def generate(
     graph: Annotated[
         str | None, typer.Option("--graph", metavar="MODEL", help="Give this file's bare variables mechanisms instead.")
     ] = None,
+    mixed: Annotated[
+        int | None, typer.Option(metavar="N", help="Instead, hidden variables that are seen only through a mixing.")
+    ] = None,
+    mixing: Annotated[
+        str | None, typer.Option(metavar="KIND", help="rotation (the default), linear or nonlinear.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(metavar="S", help="Fresh unless given.")] = None,
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="OUT", help="The .scm file to write, or - for the screen.")
@@ -62,7 +68,7 @@ def generate(
     from scmlang.infer.tally import Effort
     from scmlang.studies import random_program
 
-    program = random_program(roots, children, graph, settings, seed)
+    program = random_program(roots, children, graph, settings, seed, mixed, mixing)
     if output == "-":
         sys.stdout.write(model_text(program, on_screen=True))
     else:

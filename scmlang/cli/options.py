@@ -48,6 +48,9 @@ Interventions = Annotated[
 Adjust = Annotated[
     list[str] | None, typer.Option("--adjust", metavar="A,B", help="A set to adjust for. By default, the marked one.")
 ]
+Epochs = Annotated[int | None, typer.Option(metavar="N", help="The most passes over the rows, for networks.")]
+BatchSize = Annotated[int | None, typer.Option(metavar="N", help="Rows a step, for networks.")]
+Rate = Annotated[float | None, typer.Option(metavar="R", help="The peak learning rate.")]
 Tolerance = Annotated[float, typer.Option(metavar="T", help="How nearly a fact must match what other facts determine.")]
 Plot = Annotated[str | None, typer.Option("--plot", metavar="PICTURE", help="Draw the result: .png, .svg or .pdf.")]
 
@@ -57,9 +60,12 @@ def note(text: str) -> None:
 
 
 def read(model: str, overrides: Sequence[str] | None = None, transpose: bool = False) -> Program:
-    from scmlang.converting import program_from
+    from scmlang.converting import is_matrix, program_from
 
-    return program_from(model, [Source("--set", text) for text in overrides or ()], transpose, note=note)
+    program = program_from(model, [Source("--set", text) for text in overrides or ()], transpose, note=note)
+    if is_matrix(model) and not transpose:
+        note("Each row of the matrix is a child, with standard normal noise. If it is a parent, `convert --transpose`.")
+    return program
 
 
 def need_data(data: str | None, option: str = "--data", **others: object) -> None:

@@ -58,10 +58,11 @@ class Explanation:
     row_errors: pd.DataFrame | None = None
     scores: pd.Series | None = None
     notes: Sequence[str] = ()
+    total_error: float = 0.0
 
     @property
     def title(self) -> str:
-        return f"{WHOLES[self.kind].format(self.target)}: {self.total:.4g}"
+        return f"{WHOLES[self.kind].format(self.target)}: {self.total:.4g} ± {self.total_error:.2g}"
 
     def plot(self, path: PathLike) -> None:
         """Write the contributions as bars: `.png`, `.svg` or `.pdf`."""
@@ -120,7 +121,7 @@ def _explanation(kind: str, target: str, players: Sequence[str], groups: Tensor,
     table = _estimates(players, groups, "contribution")
     total = float(table.contribution.sum())
     table["share"] = table.contribution / (total or float("nan"))
-    return Explanation(kind, target, table, total, method)
+    return Explanation(kind, target, table, total, method, total_error=float(mean_and_error(groups.sum(0))[1]))
 
 
 @between_pools()

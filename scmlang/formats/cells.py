@@ -197,6 +197,10 @@ def is_number(text: str) -> bool:
     return bool(re.match(_NUMBER, text.strip().replace(",", ".", 1)))
 
 
+def is_quantity(text: str) -> bool:
+    return is_number(text) or text.strip().lower() in ("true", "false")
+
+
 def _loosely(text: str) -> object:
     """Alike for `TRUE`, `1` and `1.0`, and for a word in any letter case or Unicode form, or with a full stop."""
     text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -84,7 +84,7 @@ def write_model(program: Program, path: PathLike) -> None:
 
 def require_model_name(path: PathLike) -> None:
     if files.extension(path) != ".scm":
-        raise ScmError(f"cannot write a model as {path}: use the extension .scm")
+        raise ScmError(f"cannot write a model as {path}: use the extension .scm, which `convert` can then change")
 
 
 def model_text(program: Program, weights_file: str | None = None, *, on_screen: bool = False) -> str:

@@ -19,7 +19,7 @@ import pyarrow.csv
 from scmlang import files
 from scmlang.errors import ScmError
 from scmlang.files import PathLike
-from scmlang.formats.cells import Array, is_number
+from scmlang.formats.cells import Array, is_quantity
 
 _SEPARATORS = ",;\t|"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -73,7 +73,7 @@ def _header(rows: Sequence[Sequence[str]], knows: Knows, names: Sequence[str] | 
     """How well the best of these rows serves as the header, or as the first row under `names`; and its position."""
     if knows is None:
         widths = [len(row) * (not _is_blank(row)) for row in rows]
-        numbers = sum(1 if is_number(cell) else -bool(cell.strip()) for row in rows for cell in row[:_HEAD_LINES])
+        numbers = sum(1 if is_quantity(cell) else -bool(cell.strip()) for row in rows for cell in row[:_HEAD_LINES])
         return (numbers,), widths.index(max(widths))
 
     def merit(row: Sequence[str]) -> tuple[int, ...]:

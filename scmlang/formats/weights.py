@@ -45,7 +45,7 @@ def fitted_nets(program: Program) -> Iterator[Net]:
         yield from (node for node in variable.learned if isinstance(node, Net) and node.stored)
 
 
-def _read(path: PathLike) -> dict[str, StoredNet]:
+def read_nets(path: PathLike) -> dict[str, StoredNet]:
     import safetensors
 
     try:
@@ -80,7 +80,7 @@ def read_beside(program: Program, model: PathLike | None) -> dict[str, StoredNet
         raise ModelError.at(span, "the weights must lie in the model's own folder")
     if not path.is_file():
         raise ModelError.at(span, f"there is no file {path}", "keep it beside the model")
-    nets = _read(path)
+    nets = read_nets(path)
     for node in wanted:
         net = nets.get(node.stored or "")
         if net is None or id_of(net) != node.stored:
@@ -97,7 +97,7 @@ def path_beside(model: PathLike) -> Path:
     return path.with_name(Path(path.stem if files.is_gzip(path) else path.name).stem + ".safetensors")
 
 
-def _write(path: Path, nets: Mapping[str, StoredNet]) -> None:
+def write_nets(path: Path, nets: Mapping[str, StoredNet]) -> None:
     from safetensors.numpy import save
 
     arrays = {f"{id_}/{name}": array for id_, net in nets.items() for name, array in net.arrays.items()}
@@ -111,17 +111,17 @@ def write_pair(model: PathLike, text: str, nets: Mapping[str, StoredNet]) -> Non
     path, old = path_beside(model), dict[str, StoredNet]()
     if path.exists():
         try:
-            old = _read(path)
+            old = read_nets(path)
         except ScmError as error:
             raise ScmError(
                 f"the weights would replace another file: {error}. Move it, or choose another name"
             ) from None
-    _write(path, old | dict(nets))
+    write_nets(path, old | dict(nets))
     try:
         files.write_bytes(model, text.encode())
     except ScmError:
         with suppress(OSError, ScmError):
-            _write(path, old) if old else path.unlink()
+            write_nets(path, old) if old else path.unlink()
         raise
     if old.keys() - nets.keys():
-        _write(path, nets)
+        write_nets(path, nets)

@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,11 @@ from scmlang import files
 from scmlang.errors import ScmError
 from scmlang.ir.types import Type
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 STANDARD_OUTPUT = "-"
+_FRAME_ROWS = 2**16
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[-+](?!(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$))")
 
@@ -136,3 +140,11 @@ def writing_table(path: str, names: Sequence[str]) -> Iterator[TableWriter]:
             if writer.parquet is not None:
                 writer.parquet.close()
         file.flush()
+
+
+def write_frame(frame: pd.DataFrame, path: str) -> None:
+    with writing_table(path, list(map(str, frame.columns))) as writer:
+        for start in range(0, max(len(frame), 1), _FRAME_ROWS):
+            part = frame.iloc[start : start + _FRAME_ROWS]
+            cells = (pa.array(own.to_numpy(), from_pandas=True) for _, own in part.items())
+            writer.write(writer.encode(list(map(writer.as_text, cells))))

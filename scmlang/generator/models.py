@@ -63,7 +63,10 @@ def on_program(program: Program, config: GeneratorConfig, seed: int) -> Program:
     program = with_source(program)
     assert program.source
     if all(each.body for each in program.variables.values()):
-        raise ScmError("every variable of this model has a mechanism already; leave out those that are to be generated")
+        raise ScmError(
+            "every variable of this model has a mechanism already; leave out those that are to be generated, "
+            "or convert it to .dagitty for its graph alone"
+        )
     if config.shuffle:
         raise ScmError("a model file keeps its names and their order, so it cannot be shuffled")
     editor = Editor(spelt_out(program))

@@ -45,7 +45,7 @@ def independences(program: Program) -> Iterator[Independence]:
     measured = {name for name, kind in graph.nodes(data="kind") if kind == "endogenous"}
     if len(measured) > limits.LISTED_INDEPENDENCES:
         raise ScmError(f"independences are listed for at most {limits.LISTED_INDEPENDENCES:,} variables; name two")
-    return implied_independences(graph, measured)
+    return implied_independences(graph, measured, program.marks.get("selected", ()))
 
 
 def with_paths(picture: Diagram, program: Program, ends: Any, adjust: Some) -> Diagram:
@@ -64,7 +64,7 @@ def open_path(program: Program, first: Some, second: Some, given: Some) -> str |
         raise ScmError("name a variable for each end of the path")
     if twice := one & other | known & (one | other):
         raise ScmError(f"`{dag.named(twice)[0]}` is named twice; the two ends and what is given must all differ")
-    return Paths(dag, one, other, known).shortest()
+    return Paths(dag, one, other, known | dag.of(program.marks.get("selected", ())) & ~(one | other)).shortest()
 
 
 class Effect:
@@ -131,7 +131,7 @@ class Effect:
             [dag.named(each) for each in doors],
             way if isinstance(way, Obstacle) else None,
             None if proposed is None else self._verdict(self._covariates(proposed), usable),
-            list(self._notes(formula, bool(sets))),
+            [*self._notes(formula, bool(sets)), *self._against(required)],
         )
 
     def _sets(self, usable: int, required: int, most: int) -> list[int]:
@@ -197,8 +197,12 @@ class Effect:
         path = Paths(self.adjustment.back_door, self.treatments, self.outcomes, nodes | self.selected).shortest()
         return Verdict(names, not path, path and f"the path {path} is open")
 
+    def _against(self, required: int) -> Iterator[str]:
+        if required & self.adjustment.forbidden:
+            yield f"No set can have all that is included: {self._verdict(required, -1).reason}."
+
     def _notes(self, formula: Formula | None, has_sets: bool) -> Iterator[str]:
-        if not self.adjustment.causal:
+        if not (self.adjustment.causal or self.selected):
             yield "The graph has no causal path from the treatment to the outcome, so there is no effect."
         elif self.direct and not union(self.dag.children, self.treatments) & self.outcomes:
             yield "The graph has no arrow from the treatment to the outcome, so there is no direct effect."

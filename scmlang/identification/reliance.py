@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from scmlang import limits
 from scmlang.graph.dag import causal_graph
 from scmlang.identification.complete import Projection
-from scmlang.identification.masks import Dag
+from scmlang.identification.masks import Dag, each_alone
 from scmlang.identification.result import spoken
 from scmlang.ir.nodes import Const, Expr, Product, Ref, Sum, reads, walk
-from scmlang.ir.program import Expectation, Intervention, InWorld, Query, Variables
+from scmlang.ir.program import Expectation, Intervention, InWorld, Query, Variables, reads_here
 
 _ON_FORM = "so this answer rests on the form of the mechanisms"
 
@@ -65,7 +65,9 @@ class _Judge:
             treatments = self._nodes([each.target for each in world])
             outcomes = sum({node for _, node in values}) & ~treatments
             given = sum({node for _, node in facts}) & ~treatments & ~outcomes
-            if not (outcomes and treatments):
+            if unseen := (outcomes | treatments | given) & ~self.projection.measured:
+                yield f"No data measure {spoken(self.dag.named(unseen))}, {_ON_FORM}."
+            if unseen or not (outcomes and treatments):
                 continue
             # A policy may need the variables that it reads.
             read = self._nodes([name for each in world for name in reads(each.value)]) & ~treatments & ~given
@@ -73,16 +75,19 @@ class _Judge:
             if not is_known and treatments & ~self.randomised:
                 causes, effects = (spoken(self.dag.named(each)) for each in (treatments, outcomes))
                 yield f"The graph alone does not identify the effect of {causes} on {effects}, {_ON_FORM}."
-            elif self._joins_worlds(values + facts, treatments):
+            elif self._joins_worlds(values + facts):
                 yield f"No data show several worlds of one unit together, {_ON_FORM} and their noise."
 
-    def _joins_worlds(self, values: list[tuple[Intervention, int]], treatments: int) -> bool:
-        """A treatment's own natural value beside its effects needs no more than adjustment does, so it is let pass."""
-        affected = self.dag.descendants(treatments) & ~treatments
-        chosen: dict[str, object] = {}
+    def _joins_worlds(self, values: list[tuple[Intervention, int]]) -> bool:
+        """Whether some variable is needed under two different settings of its causes."""
+        dag, chosen = self.dag, dict[int, dict[str, Expr]]()
         for world, node in values:
             settings = {each.target: each.value for each in world}
-            for name in self.dag.named(treatments & self.dag.ancestors(node)) if node & affected else ():
-                if chosen.setdefault(name, settings.get(name)) != settings.get(name):
+            held = self._nodes([name for name, value in settings.items() if name not in reads_here(value)])
+            cut = dag.without_edges(heads=held)
+            reach = {name: cut.descendants(self._nodes([name])) for name in settings}
+            for needed in each_alone(cut.ancestors(node) & ~held):
+                own = {name: value for name, value in settings.items() if reach[name] & needed & ~self._nodes([name])}
+                if chosen.setdefault(needed, own) != own:
                     return True
         return False

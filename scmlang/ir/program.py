@@ -173,6 +173,13 @@ class Program:
         return self
 
 
+def reads_here(node: Expr) -> set[str]:
+    """What it reads outside of other worlds."""
+    if isinstance(node, Ref):
+        return {node.name}
+    return set() if isinstance(node, InWorld) else set().union(*map(reads_here, node.args))
+
+
 def cycle_error(path: list[str], span: Span | None) -> ModelError:
     return ModelError.at(
         span,

@@ -39,6 +39,11 @@ def prepare(program: Program, sheet: Sheet) -> Prepared:
         raise ScmError(
             "a model with a `do` in force cannot be fitted; fit it first, and mark experiments' rows instead"
         )
+    if selected := program.marks.get("selected"):
+        raise ScmError(
+            f"the rows are marked as selected on `{selected[0]}`, which would bias what is learnt from them; "
+            "to take them as a plain sample, delete the mark"
+        )
     program = spelt_out(program)
     editor, unordered = Editor(program), set()
     for name, variable in program.variables.items():

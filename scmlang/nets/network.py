@@ -144,8 +144,9 @@ class Network(Conditional):
 class Layers(nn.Module):
     """A perceptron whose last layer reads the inputs too, so that what is linear needs no hidden unit."""
 
-    def __init__(self, sizes: Sequence[int], outputs: int) -> None:
+    def __init__(self, sizes: Sequence[int], outputs: int, activation: str = "silu") -> None:
         super().__init__()
+        self.activation = activation
         self.weights = nn.ParameterList(parameter(after, before) for before, after in itertools.pairwise(sizes))
         self.biases = nn.ParameterList(parameter(size) for size in sizes[1:])
         self.head, self.bias = parameter(outputs, sizes[0] + sizes[-1]), parameter(outputs)
@@ -155,7 +156,7 @@ class Layers(nn.Module):
         initialise(self.head, random, 0.1)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return nn.functional.linear(with_hidden(rows, self.weights, self.biases), self.head, self.bias)
+        return nn.functional.linear(with_hidden(rows, self.weights, self.biases, self.activation), self.head, self.bias)
 
 
 def randomise_layers(weights: Any, biases: Any, random: torch.Generator) -> None:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from scmlang.errors import did_you_mean
 from scmlang.ir import build
-from scmlang.ir.nodes import Draw, Expr, Noise, Ref, noises, reads, walk
+from scmlang.ir.nodes import Draw, Expr, Noise, noises, reads, walk
 from scmlang.ir.printer import show, show_name
-from scmlang.ir.program import Intervention, InWorld, Setting, Variable
+from scmlang.ir.program import Intervention, Setting, Variable, reads_here
 from scmlang.syntax import expressions, references
 from scmlang.syntax.scope import FreshNoise, Place, Reported, Scope, each
 from scmlang.syntax.tree import Tree
@@ -76,7 +76,7 @@ def _setting(tree: Tree, scope: Scope) -> Setting:
     value = expressions.check(value_tree, inner, place if symbol in ("=", "~") else Place())
     if symbol not in ("=", "~"):
         value = _shifted(replace(target.ref, span=scope.span(target_tree)), symbol.value[0], value, tree, scope)
-    elif soft and target.name in _reads_here(value):
+    elif soft and target.name in reads_here(value):
         hint = f"to shift what its mechanism gives, write `=`, as in `{show_name(target.name)} += Normal(0, 1)`"
         raise scope.error(value_tree, f"a new distribution for `{target.name}` may not read it", hint)
     if target.constant and (noises(value) or any(not scope.names.variable(n).constant for n in reads(value))):
@@ -87,13 +87,6 @@ def _setting(tree: Tree, scope: Scope) -> Setting:
     if not (soft and target.ranked):
         value = _addressed_by_text(value, symbol=("~" if soft else "="))
     return Setting(target.name, value, soft, scope.span(tree))
-
-
-def _reads_here(node: Expr) -> set[str]:
-    """What it reads outside of other worlds."""
-    if isinstance(node, Ref):
-        return {node.name}
-    return set() if isinstance(node, InWorld) else set().union(*map(_reads_here, node.args))
 
 
 def _shifted(own: Expr, operator: str, amount: Expr, tree: Tree, scope: Scope) -> Expr:

@@ -20,7 +20,9 @@ from scmlang.ir.program import MARKS, Program
 
 _SERIAL = re.compile(r"n?\d+")
 _YES, _NO = ("1", "yes", "true"), ("0", "no", "false")
-_ARROWS = {"forward": "->", "back": "<-", "both": "<->"}
+_ARROWS = {"forward": "->", "back": "<-", "both": "<->", "bidirected": "<->"}
+_DOT_ENDS = {"forward": (False, True), "back": (True, False), "both": (True, True), "none": (False, False)}
+_NO_HEAD, _OPEN_HEAD = re.compile("(?:none)+"), re.compile(".*dot")
 
 
 def from_networkx(graph: nx.Graph, origin: str = "the graph", title: str | None = None) -> Program:
@@ -34,15 +36,20 @@ def from_networkx(graph: nx.Graph, origin: str = "the graph", title: str | None 
         sketch.node(name)
         if flags.get("kind") == "exogenous":
             sketch.roles[name] = "exogenous"
-        elif flags.get("kind") == "latent" or flags.get("observed") in _NO or flags.get("latent") in _YES:
+        elif (
+            flags.get("kind") == "latent"
+            or flags.get("observed") in _NO
+            or any(flags.get(key) in _YES for key in ("latent", "unobserved"))
+        ):
             sketch.roles[name] = "latent"
         for mark in (each for each in MARKS if flags.get(each) in _YES):
             sketch.marks.setdefault(mark, {})[name] = None
+    for first, second in getattr(graph, "undirected_edges", ()):
+        sketch.edge(names[first], "--", names[second])
     for first, second, own in graph.edges(data=True):
-        arrow = _ARROWS.get(str(own.get("dir", "forward" * graph.is_directed())), "--")
-        if not own.get("cut"):
-            sketch.edge(names[first], arrow, names[second])
-        if own.get("weight", 1) not in (1, "1", ""):
+        usual = "bidirected" if own.get("type") == "bidirected" else "forward" * graph.is_directed()
+        sketch.edge(names[first], _ARROWS.get(str(own.get("dir", usual)), "--"), names[second])
+        if own.get("weight") not in (None, 1, "1", ""):
             sketch.left_out["the edges' weights (an adjacency matrix gives a linear model)"] = None
     return sketch.program()
 
@@ -87,8 +94,28 @@ def read_graphml(content: bytes, origin: str) -> Program:
     return from_networkx(graph, origin, _title(graph))
 
 
+def _attributes(item: Any, *keys: str) -> dict[str, str]:
+    """By name, as a listing of them would leave out the defaults that the file set."""
+    return {key: value for key in keys if (value := item.attr[key])}
+
+
 def _unescaped(label: str) -> str:
     return re.sub(r"\\(.)", lambda match: "\n" if match[1] in "nlr" else match[1], label)
+
+
+def _as_drawn(edge: dict[str, str], is_directed: bool) -> str:
+    """The direction that its heads show. A circle leaves that open."""
+    ends = _DOT_ENDS.get(edge.get("dir", ""), (False, is_directed))
+    shapes = [
+        edge.get(key, "") if is_drawn else "none"
+        for key, is_drawn in zip(("arrowtail", "arrowhead"), ends, strict=True)
+    ]
+    heads = tuple(not _NO_HEAD.fullmatch(shape) for shape in shapes)
+    return (
+        "none"
+        if any(map(_OPEN_HEAD.fullmatch, shapes))
+        else next(key for key, own in _DOT_ENDS.items() if own == heads)
+    )
 
 
 def read_dot(source: Source) -> Program:
@@ -104,15 +131,14 @@ def read_dot(source: Source) -> Program:
         raise ScmError(f"{source.name} is not valid DOT: {cause}")
     graph = nx.MultiDiGraph() if parsed.is_directed() else nx.MultiGraph()
     for node in parsed.nodes_iter():
-        own = dict(node.attr)
+        own = _attributes(node, "label", "spelling", "kind", "observed", "unobserved", "latent", *MARKS)
         label = _unescaped(own.get("label", "").replace(r"\N", str(node)))
         graph.add_nodes_from([(unquote(own.pop("spelling", "")) or str(node), own | {"label": label, "id": str(node)})])
     names = {own: node for node, own in graph.nodes(data="id")}
     for edge in parsed.edges_iter():
-        # In DOT, a weight only guides the layout.
-        graph.add_edge(
-            names[edge[0]], names[edge[1]], **{key: edge.attr[key] for key in ("dir", "cut") if edge.attr[key]}
-        )
+        own = _attributes(edge, "dir", "cut", "style", "arrowhead", "arrowtail")
+        if not own.get("cut") and "invis" not in own.get("style", ""):
+            graph.add_edge(names[edge[0]], names[edge[1]], dir=_as_drawn(own, parsed.is_directed()))
     return from_networkx(graph, source.name, _title(graph))
 
 

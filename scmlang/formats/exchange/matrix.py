@@ -11,7 +11,7 @@ import pyarrow as pa
 from scmlang import limits
 from scmlang.errors import ScmError
 from scmlang.files import PathLike
-from scmlang.formats.cells import Array, BadCell, Cells, is_number
+from scmlang.formats.cells import Array, BadCell, Cells, is_quantity
 from scmlang.formats.exchange.linear import Equation, equations_of, from_equations
 from scmlang.formats.reader import read_table
 from scmlang.formats.writer import as_text, writing_table
@@ -59,15 +59,18 @@ def read_matrix(path: PathLike, transpose: bool) -> Program:
         ):
             raise ScmError(f"{path} is too large: {_SHAPE}, and at most {limits.MATRIX_SIZE:,} of them")
         rows += map(list, zip(*(column.to_pylist() for column in piece.columns), strict=True))
-    if len(table.headers) == 1:
+    if len(table.headers) == 1 and all(is_quantity(word) for word in rows[-1][0].split()):
         rows = [row[0].split() for row in rows]
     rows = _trimmed([[_plain(cell) for cell in row] for row in rows])
     height, width = len(rows), len(rows[0]) if rows else 0
-    if not rows or abs(height - width) > 1 or any(len(row) != width for row in rows):
-        raise ScmError(
-            f"{path} has {height:,} rows of {width:,} cells, but {_SHAPE}. Is it data, in the model's place?"
-        )
-    has_both = (height == width and not all(is_number(cell) or not cell for cell in rows[0])) or (
+    if (
+        not rows
+        or abs(height - width) > 1
+        or not any(is_quantity(cell) for row in rows for cell in row)
+        or any(len(row) != width for row in rows)
+    ):
+        raise ScmError(f"{path} has {height:,} rows of {width:,} cells, but {_SHAPE}. Is it data, or a list of edges?")
+    has_both = (height == width and not all(is_quantity(cell) or not cell for cell in rows[0])) or (
         height == width > 1 and not rows[0][0] and all(rows[0][1:]) and set(rows[0][1:]) == {row[0] for row in rows[1:]}
     )
     top, left = int(height > width or has_both), int(width > height or has_both)
@@ -83,7 +86,9 @@ def read_matrix(path: PathLike, transpose: bool) -> Program:
         weights = decoder.decode(cells, REAL).reshape(height - top, width - left)
     except BadCell as error:
         row, column = divmod(error.position, width - left)
-        raise ScmError(f"{path}, row {row + 1} and column {column + 1} of the matrix: {error}") from None
+        raise ScmError(
+            f"{path}, row {row + 1} and column {column + 1} of the matrix: {error}; {_SHAPE}, and holds their weights"
+        ) from None
     return from_matrix(weights, str(path), transpose, names, titles)
 
 
@@ -97,7 +102,7 @@ def _trimmed(rows: list[list[str]]) -> list[list[str]]:
 
     def is_remark(row: list[str]) -> bool:
         filled = list(filter(None, row))
-        return len(filled) <= 1 and not any(map(is_number, filled)) and len(rows) > len(row)
+        return len(filled) <= 1 and not any(map(is_quantity, filled)) and len(rows) > len(row)
 
     filled = [at for at in range(min(map(len, rows))) if any(row[at] for row in rows)]
     if filled and len(set(map(len, rows))) == 1:

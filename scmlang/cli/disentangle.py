@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from scmlang.cli import display, options
+from scmlang.errors import ScmError, counted, listing
+
+Output = Annotated[str, typer.Option("-o", "--output", metavar="OUT", help="A .csv, .tsv or .parquet file, or -.")]
+
+
+def pairs(
+    model: options.Model,
+    do: Annotated[
+        list[str] | None, typer.Option("--do", metavar="NAME", help="A named intervention; all by default. Repeatable.")
+    ] = None,
+    rows: Annotated[int, typer.Option("-n", "--rows", metavar="N", help="How many pairs.")] = 10_000,
+    seed: options.Seed = None,
+    output: Output = "-",
+    truth: Annotated[
+        str | None, typer.Option("--truth", metavar="FILE", help="Write the targets' own values too, for scoring.")
+    ] = None,
+    set_: options.Set = None,
+) -> None:
+    """Write the same units before and after one of a model's named interventions, with its target.
+
+    \b
+    Example:
+      scmlang pairs hidden.scm -n 100000 -o pairs.csv --truth truth.csv
+    """
+    from scmlang.formats.writer import require_table_name, write_frame
+
+    for path in filter(None, (output, truth)):
+        require_table_name(path)
+        options.protect_inputs(path, model)
+    if truth and os.path.realpath(truth) == os.path.realpath(output):
+        raise ScmError("-o and --truth need different files")
+    program = options.read(model, set_)
+
+    from scmlang import pairing
+    from scmlang.model import ProbabilisticModel
+
+    found = pairing.pairs(ProbabilisticModel(program), rows, seed, do=do)
+    write_frame(found.data, output)
+    if truth:
+        write_frame(found.truth, truth)
+    about = f"{counted(rows, 'pair')} of {listing(found.data.attrs['columns'], 8)}, seed {found.data.attrs['seed']}"
+    print(display.printable(f"wrote {output}: " * (output != "-") + about), file=sys.stderr)
+
+
+def disentangle(
+    data: Annotated[str, typer.Argument(metavar="PAIRS", help="A table of before[0], ..., after[0], ... and target.")],
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="DIR", help="For the variables, the encoder and a picture.")
+    ] = None,
+    truth: Annotated[
+        str | None, typer.Option("--truth", metavar="FILE", help="The true variables of each `before`, for scoring.")
+    ] = None,
+    method: Annotated[
+        str, typer.Option("--method", metavar="M", help="auto, linear, icrl-sm, ilcm (no switch) or beta-vae.")
+    ] = "auto",
+    seed: options.Seed = None,
+    epochs: options.Epochs = None,
+    batch_size: options.BatchSize = None,
+    rate: options.Rate = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Learn hidden causal variables from pairs of rows, before and after an intervention on a known target.
+
+    \b
+    Examples:
+      scmlang disentangle pairs.csv -o learnt
+      scmlang disentangle pairs.csv -o learnt --method icrl-sm --truth truth.csv
+    """
+    from scmlang.disentangling import front
+
+    if output and os.path.exists(output) and not os.path.isdir(output):
+        raise ScmError(f"{output} is a file, but -o names a folder")
+    for name in front.OUTPUTS if output else ():
+        options.protect_inputs(os.path.join(output or "", name), data, truth)
+    with display.stages() as progress:
+        found = front.disentangle(
+            data,
+            truth=truth,
+            method=method,
+            seed=seed,
+            epochs=epochs,
+            batch_size=batch_size,
+            rate=rate,
+            device=device,
+            progress=progress,
+        )
+    if output:
+        found.save(output)
+    if as_json:
+        scores = found.scores._asdict() | {"importance": found.scores.importance.T.to_dict()} if found.scores else {}
+        result = {name: getattr(found, name) for name in ("method", "ancestors", "leak", "notes")}
+        display.print_json({"variables": list(found.variables), **result, **scores}, sys.stdout)
+    else:
+        print(*map(display.printable, repr(found).split("\n")), sep="\n", flush=True)
+    print(f"wrote {', '.join(front.OUTPUTS)} in {output}" if output else "To keep them, add -o DIR", file=sys.stderr)
+
+
+def encode(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="What `disentangle` wrote.")],
+    data: options.Table,
+    output: Output = "-",
+) -> None:
+    """Give the hidden variables of new rows, by a learnt encoder.
+
+    \b
+    Example:
+      scmlang encode learnt new_rows.csv -o new_variables.csv
+    """
+    from scmlang.disentangling.encoder import load_encoder
+    from scmlang.formats.writer import write_frame
+
+    options.protect_inputs(output, data)
+    write_frame(load_encoder(folder).encode(data), output)

@@ -1,0 +1,1 @@
+"""Hidden causal variables, from pairs of rows before and after an intervention."""

@@ -1,0 +1,156 @@
+"""Hidden variables from pairs, against the variables that made them."""
+
+import json
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+import scmlang
+from scmlang import ScmError, disentangle
+from scmlang.disentangling.scores import concentration, dci
+
+
+def study(seed, count=4, rows=3000, mixing="rotation"):
+    model = scmlang.generate(mixed=count, mixing=mixing, seed=seed).model
+    return model, *scmlang.pairs(model, rows, seed)
+
+
+def matches(found, truth):
+    return np.abs(np.diag(np.corrcoef(found.to_numpy().T, truth.to_numpy().T)[len(found.T) :]))
+
+
+def test_pairs_are_the_same_units_under_the_recorded_target():
+    model = scmlang.loads("""latent a ~ Normal(0, 1)
+        latent b ~ Normal(a, 1)
+        x = [a, b - a]
+        k = a > 0
+        intervention first { a += 1 }
+        intervention second { b += 3 }""")
+    data, truth = scmlang.pairs(model, 400, seed=0)
+    moves = data.filter(like="after").to_numpy() - data.filter(like="before").to_numpy()
+    np.testing.assert_allclose(moves[:, :2], np.where(data[["target"]] == "a", [1, 0], [0, 3]), atol=1e-12)
+    assert data["before[0]"].equals(truth["a"])
+    assert 150 < (data.target == "a").sum() < 250
+    assert set(scmlang.pairs(model, 20, do="second").data.target) == {"b"}
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 4), (1, 4), (2, 4), (3, 8), (4, 1)])
+def test_a_rotation_is_undone_exactly(seed, count):
+    model, data, truth = study(seed, count)
+    found = disentangle(data)
+    np.testing.assert_allclose(found.variables, truth, atol=1e-6)
+    assert {name: set(own) for name, own in found.ancestors.items()} == {
+        name: nx.ancestors(model.graph, name) for name in truth
+    }
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_linear_mechanisms_are_ordered_through_noise_and_spare_columns(seed):
+    pick = np.random.default_rng(seed)
+    edges, targets = np.tril(pick.random((4, 4)) < 0.6, -1), pick.integers(4, size=8000)
+    old, new, noise = edges * pick.normal(size=(4, 4)), edges * pick.normal(3, 1, (4, 4)), pick.normal(size=(8000, 5))
+    before, after = np.zeros((2, 8000, 4))
+    for at in range(4):
+        before[:, at] = before @ old[at] + noise[:, at]
+        after[:, at] = np.where(targets == at, after @ new[at] + noise[:, 4], after @ old[at] + noise[:, at])
+    mixing = stats.ortho_group.rvs(7, random_state=seed)[:4]
+    seen = [each @ mixing + 0.01 * pick.normal(size=(8000, 7)) for each in (before, after)]
+    found = disentangle({"before": seen[0], "after": seen[1], "target": 3 - targets}, method="linear")
+    assert matches(found.variables.iloc[:, ::-1], pd.DataFrame(before)).min() > 0.999
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_under_any_matrix_a_variable_is_right_up_to_its_ancestors(seed):
+    model, data, truth = study(seed, mixing="linear")
+    found = disentangle(data)
+    loadings = pd.DataFrame(np.linalg.lstsq(truth, found.variables)[0], truth.columns, truth.columns)
+    for name, own in loadings.items():
+        assert set(own.index[own.abs() > 1e-6]) - nx.ancestors(model.graph, name) == {name}
+
+
+def test_a_nonlinear_mixing_is_trained_for():
+    _, data, truth = study(100, 3, 6000, "nonlinear")
+    plain, found = (disentangle(data, method=method, epochs=30) for method in ("linear", "auto"))
+    assert found.leak < plain.leak / 2
+    assert dci(found.variables, truth).disentanglement > dci(plain.variables, truth).disentanglement + 0.03
+
+
+@pytest.mark.parametrize("method", ["icrl-sm", "ilcm", "beta-vae"])
+def test_the_variational_methods_learn_and_are_saved(method, tmp_path):
+    model = scmlang.loads("""latent a ~ Normal(0, 1)
+        latent b ~ Normal(0, 1)
+        x = [a + b, a - 0.5 * b]
+        intervention first { a = Normal(1, 1) }
+        intervention second { b = Normal(1, 1) }""")
+    data, truth = scmlang.pairs(model, 3000, seed=0)
+    found = disentangle(data, method=method, epochs=40, rate=0.01)
+    assert found.history[-1].validation < found.history[0].validation / 2
+    assert method == "beta-vae" or matches(found.variables, truth).min() > 0.9
+    found.encoder.save(tmp_path / "e.safetensors")
+    pd.testing.assert_frame_equal(scmlang.load_encoder(tmp_path / "e.safetensors").encode(data), found.variables)
+
+
+def test_own_modules_are_trained_as_copies(tmp_path):
+    _, data, truth = study(1, 2)
+    pairs = {
+        side: data.filter(like=side).to_numpy().repeat(2, 1).reshape(-1, 2, 2) / 2**0.5 for side in ("before", "after")
+    }
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        own = {
+            "encoder": torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2)),
+            "decoder": torch.nn.Linear(2, 4),
+        }
+    start = own["decoder"].weight.clone()
+    found = disentangle(pairs | {"target": data.target}, **own, epochs=60, rate=0.03)
+    assert matches(found.variables, truth).min() > 0.99
+    assert own["decoder"].weight.equal(start)
+    found.save(tmp_path)
+    assert scmlang.load_encoder(tmp_path, **own).encode(pairs["before"]).equals(found.variables)
+    with pytest.raises(ScmError, match="with your own encoder"):
+        scmlang.load_encoder(tmp_path)
+
+
+def test_scores_run_from_even_mixing_to_a_permutation():
+    assert concentration(np.eye(3)[[2, 0, 1]]) == 1
+    assert concentration(np.ones((3, 3))) == pytest.approx(0)
+    assert concentration(np.array([[0.5, 0.5], [0, 1], [0, 0]])) == pytest.approx(0.5)
+    truth = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 2)))
+    assert dci(truth.iloc[:, ::-1] ** 3 * 1e-12, truth).disentanglement > 0.99
+    assert dci(truth @ np.array([[1, 1], [1, -1]]), truth).completeness < 0.05
+
+
+def test_from_a_generated_model_to_a_fitted_one(cli, tmp_path):
+    model, pairs, truth, folder = (tmp_path / name for name in ("m.scm", "p.csv", "t.csv", "out"))
+    cli("generate", "--mixed", 2, "--seed", 1, "-o", model)
+    cli("pairs", model, "-n", 300, "--seed", 0, "-o", pairs, "--truth", truth)
+    rows = pd.read_csv(pairs)
+    rows.loc[5, "before[1]"], rows.loc[6, "target"] = np.nan, np.nan
+    rows.rename(columns=str.upper).iloc[:, ::-1].to_csv(pairs, index=False, sep=";", decimal=",")
+    assert json.loads(cli("disentangle", pairs, "-o", folder, "--truth", truth, "--json").out)["disentanglement"] > 0.97
+    variables = pd.read_csv(folder / "variables.csv")
+    np.testing.assert_allclose(variables.drop(5), pd.read_csv(truth).drop(5), atol=1e-6)
+    assert variables.loc[5].isna().all()
+    assert cli("encode", folder, pairs).out == (folder / "variables.csv").read_text()
+    assert cli("fit", folder / "graph.scm", folder / "variables.csv").status == 0
+    assert (folder / "importance.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bad_pairs_are_refused():
+    _, data, truth = study(0, 2, 200)
+    cases = {
+        "as many of after": data.drop(columns="after[1]"),
+        "one column `target`": data.drop(columns="target"),
+        "needs at least 20": data.head(25),
+        "can give 1 to 2": data.assign(target=np.arange(200) % 3),
+        "not a number": data.assign(**{"after[0]": "high"}),
+    }
+    for message, pairs in cases.items():
+        with pytest.raises(ScmError, match=message):
+            disentangle(pairs)
+    with pytest.raises(ScmError, match="one for each of the 200"):
+        disentangle(data, truth=truth.head(50))
