@@ -16,13 +16,15 @@ import scmlang
 
 
 class Linear:
-    def __init__(self, size: int = 50, seed: int = 0) -> None:
+    def __init__(self, size: int = 50, seed: int = 0, shape: str = "random") -> None:
         random = np.random.default_rng(seed)
+        parents = {
+            "random": lambda at: random.choice(at, min(at, 3), False),
+            "chain": lambda at: range(at)[-1:],
+            "two layers": lambda at: range(size // 2 * (at >= size // 2)),
+        }[shape]
         self.weights = {
-            f"x{at}": {
-                f"x{parent}": float(random.uniform(-0.8, 0.8)) for parent in random.choice(at, min(at, 3), False)
-            }
-            for at in range(size)
+            f"x{at}": {f"x{parent}": float(random.uniform(-0.8, 0.8)) for parent in parents(at)} for at in range(size)
         }
         self.graph = nx.DiGraph([(parent, child) for child, own in self.weights.items() for parent in own])
 
@@ -37,11 +39,11 @@ class Linear:
         )
         return network
 
-    def pyro(self, rows: int) -> dict[str, torch.Tensor]:
+    def pyro(self, rows: int, dtype: torch.dtype = torch.float64) -> dict[str, torch.Tensor]:
         values: dict[str, torch.Tensor] = {}
         with pyro.plate("rows", rows):
             for name, own in self.weights.items():
-                mean = sum((w * values[parent] for parent, w in own.items()), torch.tensor(0.5, dtype=torch.float64))
+                mean = sum((w * values[parent] for parent, w in own.items()), torch.tensor(0.5, dtype=dtype))
                 values[name] = pyro.sample(name, pyro.distributions.Normal(mean, 1.0))
         return values
 

@@ -7,13 +7,16 @@ import logging
 import warnings
 from pathlib import Path
 
+import families
 import fitting
 import queries
 import sampling
+import shapes
 from dowhy import gcm
 
 BENCHMARKS = {
-    benchmark.__name__: benchmark for benchmark in (*sampling.BENCHMARKS, *queries.BENCHMARKS, *fitting.BENCHMARKS)
+    benchmark.__name__: benchmark
+    for benchmark in (each for module in (sampling, families, shapes, queries, fitting) for each in module.BENCHMARKS)
 }
 
 

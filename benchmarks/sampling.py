@@ -105,6 +105,8 @@ def linear(networks: Path | None) -> Iterator[Row]:
             "DoWhy": lambda rows=rows: gcm.draw_samples(dowhy, rows),
         }
         yield compare(f"{label} rows, 50 linear Gaussian variables", lambda rows=rows: ours.sample(rows), peers)
+    single = {"Pyro": lambda: model.pyro(ROWS, torch.float32)}
+    yield compare("1M rows of those in float32", lambda: ours.sample(ROWS, dtype=torch.float32), single)
 
 
 def mixed(networks: Path | None) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from scmlang.errors import ConversionWarning, EvidenceError, FitWarning, ModelError, RangeError, ScmError, Unanswerable
 
 if TYPE_CHECKING:
+    from scmlang.cluster import distribute
     from scmlang.compile.modules import ParametricCPD
     from scmlang.converting import convert
     from scmlang.disentangling.encoder import load_encoder
@@ -36,6 +37,7 @@ __all__ = [
     "Unanswerable",
     "convert",
     "disentangle",
+    "distribute",
     "generate",
     "identify",
     "independences",
@@ -54,6 +56,7 @@ _HOMES = {
     "disentangle": "disentangling.front",
     "load_encoder": "disentangling.encoder",
     "pairs": "pairing",
+    "distribute": "cluster",
     "generate": "studies",
     **dict.fromkeys(("identify", "independences", "open_path"), "graphs"),
     "load": "loading",

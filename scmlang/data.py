@@ -62,6 +62,10 @@ def decoded_units(
     return Units(count, {name: values for name, (values, _) in found.items()}, first, label, gaps=gaps)
 
 
+def _place(path: str, first: int, lines: Array | None, row: int) -> str:
+    return f"{path}, row {row + 1}" + ("" if lines is None else f" (line {lines[row - first]})")
+
+
 class DataFile:
     def __init__(self, path: PathLike, variables: Variables, given: Given = None, names: str | None = None) -> None:
         self.path, self.schema = path, Schema(variables, given)
@@ -83,10 +87,7 @@ class DataFile:
         place = {name: at for at, name in self.known.items()}
         reader, first, types = self.cells, 0, self.schema.types
         for cells, lines in self._pieces:
-
-            def label(row: int, first: int = first, lines: Array = lines) -> str:
-                return f"{self.path}, row {row + 1}" + f" (line {lines[row - first]})" * self.table.has_lines
-
+            label = functools.partial(_place, str(self.path), first, lines if self.table.has_lines else None)
             own = {name: cells[place[name]] for name in self.evidence}
             reader.look_over(column for name, column in own.items() if types[name].kind != "label")
             decoders = {name: functools.partial(reader.decode, column, types[name]) for name, column in own.items()}

@@ -77,6 +77,33 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         raise ScmError(f"cannot write {path}: {reason(error)}") from error
 
 
+@contextmanager
+def replacing_folder(path: PathLike, own: str) -> Iterator[Path]:
+    """The same for a folder, which may hold only files whose names fit the pattern `own`."""
+    target = Path(os.path.realpath(path))
+    draft, old = (target.with_name(f".scmlang-{os.urandom(6).hex()}.part") for _ in range(2))
+
+    def require_own() -> None:
+        if target.exists() and not (
+            target.is_dir() and all(each.is_file() and each.match(own) for each in target.iterdir())
+        ):
+            raise ScmError(f"{path} must be a new folder, or one that holds only {own}")
+
+    try:
+        require_own()
+        draft.mkdir()
+        yield draft
+        require_own()
+        if target.exists():
+            target.rename(old)
+        draft.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise ScmError(f"cannot write {path}: {reason(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def write_bytes(path: PathLike, content: bytes) -> None:
     with replacing(path) as file:
         file.write(gzip.compress(content, mtime=0) if is_gzip(path) else content)

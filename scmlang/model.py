@@ -386,17 +386,20 @@ class ProbabilisticModel(nn.Module):
 
         new = asking.read(data, self._variables, given, {})[0]
         old = None if baseline is None else asking.read(baseline, self._variables, given, {})[0]
-        return front.explain(self._to_be_explained(), target, new, old, Effort.asked(n, tolerance), answer_seed(seed))
+        return front.explain(
+            self.compiled("be explained"), target, new, old, Effort.asked(n, tolerance), answer_seed(seed)
+        )
 
     def arrow_strengths(self, target: str, *, n: int | None = None, seed: int | None = None) -> pd.DataFrame:
         """The `arrows` of `explain` alone."""
         from scmlang.explain import front
 
-        return front.arrows_into(self._to_be_explained(), target, Effort.asked(n, TOLERANCE), answer_seed(seed))
+        return front.arrows_into(self.compiled("be explained"), target, Effort.asked(n, TOLERANCE), answer_seed(seed))
 
-    def _to_be_explained(self) -> asking.Compiled:
+    def compiled(self, purpose: str) -> asking.Compiled:
+        """For the parts of the library that work on a whole model."""
         if any(map(is_per_row, self._supplied)):
-            raise ScmError("a model whose intervention has a value for each row cannot be explained")
+            raise ScmError(f"a model whose intervention has a value for each row cannot {purpose}")
         return self._compiled()
 
     def _evidence(
@@ -458,7 +461,7 @@ class ProbabilisticModel(nn.Module):
         if strengths:
             from scmlang.explain.front import arrow_shares
 
-            picture = diagram.with_strengths(picture, arrow_shares(self._to_be_explained().variables))
+            picture = diagram.with_strengths(picture, arrow_shares(self.compiled("be explained").variables))
         render.save(picture, path)
 
     def _repr_svg_(self) -> str | None:

@@ -166,3 +166,14 @@ def test_every_example_runs(path, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", [str(path), "ihdp.csv"])
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [("ide", "identify"), ("run models/smoking.scm --do cam", "campaign"), ("explain models/smoking.scm ta", "tar")],
+)
+def test_the_shell_completes_commands_and_a_models_names(cli, monkeypatch, line, offered):
+    words = {"_SCMLANG_COMPLETE": "complete_bash", "COMP_WORDS": f"scmlang {line}", "COMP_CWORD": len(line.split())}
+    for name, value in words.items():
+        monkeypatch.setenv(name, str(value))
+    assert cli().out.split() == [offered]

@@ -73,8 +73,8 @@ def test_under_any_matrix_a_variable_is_right_up_to_its_ancestors(seed):
 
 
 def test_a_nonlinear_mixing_is_trained_for():
-    _, data, truth = study(100, 3, 6000, "nonlinear")
-    plain, found = (disentangle(data, method=method, epochs=30) for method in ("linear", "auto"))
+    _, data, truth = study(100, 4, 6000, "nonlinear")
+    plain, found = (disentangle(data, method=method, epochs=40) for method in ("linear", "auto"))
     assert found.leak < plain.leak / 2
     assert dci(found.variables, truth).disentanglement > dci(plain.variables, truth).disentanglement + 0.03
 

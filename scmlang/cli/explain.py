@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from scmlang.cli import display, options, reports
+from scmlang.cli import completion, display, options, reports
 from scmlang.errors import ScmError
 from scmlang.seeds import TOLERANCE, answer_seed
 
@@ -15,7 +15,14 @@ if TYPE_CHECKING:
 
 def explain(
     model: options.Model,
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="A variable, or a value such as 'y > 0'.")],
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="TARGET",
+            help="A variable, or a value such as 'y > 0'.",
+            autocompletion=completion.names("variables"),
+        ),
+    ],
     data: Annotated[
         str | None, typer.Option("--data", metavar="FILE", help="Find the root cause of each of these rows' outliers.")
     ] = None,

@@ -5,16 +5,26 @@ from typing import Annotated
 
 import typer
 
-from scmlang.cli import display, options
+from scmlang.cli import completion, display, options
 from scmlang.ir.printer import show_name
 
 
 def identify(
     model: options.Model,
     treatment: Annotated[
-        str | None, typer.Argument(metavar="TREATMENT", help="One variable, or A,B. By default, the marked exposure.")
+        str | None,
+        typer.Argument(
+            metavar="TREATMENT",
+            help="One variable, or A,B. By default, the marked exposure.",
+            autocompletion=completion.names("variables"),
+        ),
     ] = None,
-    outcome: Annotated[str | None, typer.Argument(metavar="OUTCOME", help="By default, the marked one.")] = None,
+    outcome: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="OUTCOME", help="By default, the marked one.", autocompletion=completion.names("variables")
+        ),
+    ] = None,
     direct: Annotated[bool, typer.Option("--direct", help="The direct effect, and not the total one.")] = False,
     include: Annotated[
         list[str] | None, typer.Option("--include", metavar="A,B", help="Every adjustment set must have these.")
@@ -48,8 +58,13 @@ def identify(
 
 def independences(
     model: options.Model,
-    first: Annotated[str | None, typer.Argument(metavar="A", help="One variable, or several with commas.")] = None,
-    second: Annotated[str | None, typer.Argument(metavar="B")] = None,
+    first: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="A", help="One variable, or several with commas.", autocompletion=completion.names("variables")
+        ),
+    ] = None,
+    second: Annotated[str | None, typer.Argument(metavar="B", autocompletion=completion.names("variables"))] = None,
     given: Annotated[list[str] | None, typer.Option("--given", metavar="C,D", help="What is held fixed.")] = None,
     set_: options.Set = None,
     as_json: options.Json = False,

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from scmlang.cli import display
+from scmlang.cli import completion, display
 from scmlang.errors import ScmError, Source
 from scmlang.ir.program import Program
 
@@ -18,7 +18,12 @@ Model = Annotated[
 ]
 Do = Annotated[
     list[str] | None,
-    typer.Option("--do", metavar="I", help="Intervene: x=0, 'x += 1', 'x ~ Normal(0, 1)' or a name. Repeatable."),
+    typer.Option(
+        "--do",
+        metavar="I",
+        help="Intervene: x=0, 'x += 1', 'x ~ Normal(0, 1)' or a name. Repeatable.",
+        autocompletion=completion.names("interventions", "variables"),
+    ),
 ]
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Change a param or const in every world.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from scmlang.cli import display, options, reports
+from scmlang.cli import completion, display, options, reports
 from scmlang.errors import ScmError
 from scmlang.seeds import TOLERANCE, answer_seed
 
@@ -13,7 +13,12 @@ from scmlang.seeds import TOLERANCE, answer_seed
 def query(
     model: options.Model,
     queries: Annotated[
-        list[str] | None, typer.Argument(metavar="QUERY...", help="As text or by name. By default, the file's own.")
+        list[str] | None,
+        typer.Argument(
+            metavar="QUERY...",
+            help="As text or by name. By default, the file's own.",
+            autocompletion=completion.names("queries"),
+        ),
     ] = None,
     data: options.Data = None,
     fit: Annotated[

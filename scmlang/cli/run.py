@@ -35,6 +35,10 @@ def run(
     ] = None,
     plot: options.Plot = None,
     device: options.Device = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Work on this Dask cluster; -o is then a folder of Parquet files."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Simulate a model, and summarise every variable.
@@ -61,6 +65,9 @@ def run(
         )
     if device and (data or observed):
         raise ScmError("--device is for plain simulation; with --observed or --data, the work is done on the CPU")
+    if scheduler and (not output or output == "-" or observed or plot or device):
+        raise ScmError("--scheduler writes rows to the folder of -o, and takes no --observed, --plot or --device")
+    draws = None if draws is None else row_count(draws, 1, "the number of draws")
     rows = None if rows is None else row_count(rows, least=1)
     program = options.read(model, set_)
     fragments = Fragments(program)
@@ -79,8 +86,15 @@ def run(
         seed_or_fresh(seed) if output else answer_seed(seed),
         Effort.asked(None, tolerance),
     )
-    if source := tables.open_data(data, job.variables, given, columns):
-        result = job.on_data(source, output, None if draws is None else row_count(draws, 1, "the number of draws"))
+    source = tables.open_data(data, job.variables, given, columns)
+    if scheduler and output:
+        written = job.on_cluster(scheduler, source, output, draws)
+        if as_json:
+            display.print_json(written._asdict() | {"folder": output}, sys.stdout)
+        print(f"wrote {output}: {written.rows:,} rows in {written.parts:,} parts, seed {written.seed}", file=sys.stderr)
+        return
+    if source:
+        result = job.on_data(source, output, draws)
     else:
         result = job.on_facts(output) if facts else job.simulated(output, device)
     if plot:

@@ -7,10 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from scmlang.asking import draw_column
-from scmlang.cli import display, tables
+from scmlang.cli import display
 from scmlang.compile.callees import bound, frozen, stored_nets
 from scmlang.compile.modules import starting_parameters
 from scmlang.errors import ScmError, counted
@@ -28,17 +25,17 @@ from scmlang.infer.units import Units
 from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Expr
 from scmlang.ir.program import Intervention, Program
-from scmlang.ir.types import INT
 from scmlang.ir.worlds import World, Worlds
+from scmlang.streaming import CELLS, Counterfactuals, in_pieces
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from scmlang.cluster import Written
     from scmlang.data import DataFile
 
-_ROWS = 100_000
+ROWS = 100_000
 _EXAMPLES = 20_000
-_CELLS = 2**22
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Run:
         return worlds, shown[-1:] if any(each.body is None for each in self.declared.values()) else shown
 
     def simulated(self, output: str | None, device: str | None, *, measured_only: bool = False) -> Result:
-        rows, simulation = self.rows or _ROWS, Simulation(*self._worlds(), measured_only=measured_only)
+        rows, simulation = self.rows or ROWS, Simulation(*self._worlds(), measured_only=measured_only)
         sampler = Sampler(simulation.plan, self.parameters, self.seed, device_named(device))
         with ExitStack() as stack:
             writer = stack.enter_context(_writing(output, column_names(simulation.variables))) if output else None
@@ -80,10 +77,10 @@ class Run:
         effort = replace(self.effort, draws=None) if output else self.effort
         summary = PosteriorSummary(self.variables, self.action, [], self.facts, effort, self.seed)
         summary.add(Units())
-        result = self._summarised(summary, (self.rows or _ROWS) if output else None, seeded=bool(output))
+        result = self._summarised(summary, (self.rows or ROWS) if output else None, seeded=bool(output))
         if output and result.rows:
             draws = Draws.of_world(self.variables, self.action, [], self.facts, effort).begin(self.seed)
-            size = min(max(_CELLS // len(draws.columns), 1), 2**15)
+            size = min(max(CELLS // len(draws.columns), 1), 2**15)
             with (
                 _writing(output, [each.name for each in draws.columns]) as writer,
                 display.progress(result.rows) as advance,
@@ -100,30 +97,29 @@ class Run:
     def on_data(self, source: DataFile, output: str | None, count: int | None) -> Result:
         effort, self.evidence = replace(self.effort, units=source.rows_at_least, picks=count or 1), source.evidence
         summary = PosteriorSummary(self.variables, self.action, source.evidence, self.facts, effort, self.seed)
-        rows, size = 0, 2**20
+        rows = 0
         with ExitStack() as stack:
-            if output:
-                unmeasured = None if count else set(source.known.values())
-                draws = Draws.of_world(self.variables, self.action, source.evidence, (), effort, unmeasured).begin(
-                    self.seed
-                )
-                names, types = [each.name for each in draws.columns], [each.type for each in draws.columns]
-                numbering = [draw_column([*names, *source.headers])] if count else []
-                write = stack.enter_context(tables.beside_data(output, source, names + numbering, [*types, INT]))
-                size = _CELLS // (len(names) * (count or 1))
+            changed = Counterfactuals(self.variables, self.action, source, count, effort, self.seed) if output else None
+            writer = stack.enter_context(_writing(output, changed.table.headers)) if output and changed else None
             advance = stack.enter_context(display.progress(None))
-            for batch in tables.in_pieces(source, size):
+            for batch in in_pieces(source, changed.rows_a_piece if changed else 2**20):
                 units = batch.units
                 self.first_units = self.first_units if rows else units[:_EXAMPLES]
-                if output:
-                    if not count:
-                        draws.require_certain(units)
-                    values = [slot.numpy() for slot in draws.run(units, count or 1).slots.values()]
-                    write(batch, values + ([np.tile(np.arange(count), units.count)] if count else []))
+                if changed and writer:
+                    writer.write(changed.table.encoded(writer, batch, changed.values(units)))
                 summary.add(units)
                 rows += units.count
                 advance(units.count)
             return self._summarised(summary, rows, seeded=bool(count))
+
+    def on_cluster(self, address: str, source: DataFile | None, folder: str, count: int | None) -> Written:
+        from scmlang import cluster
+
+        with display.progress(None if source else self.rows or ROWS) as advance:
+            job = cluster.Job(self.variables, self.action, self.seed, advance)
+            if source:
+                return cluster.counterfactuals(address, job, source, count, self.effort, folder)
+            return cluster.sample(address, job, self.rows or ROWS, folder)
 
     def _summarised(self, summary: PosteriorSummary, rows: int | None, seeded: bool) -> Result:
         lines, method, notes = summary.result()

@@ -60,6 +60,10 @@ class Plan:
         """About the most numbers that it holds at once for one unit."""
         self._constants: dict[torch.device, dict[int, Any]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The constants go by the identity of nodes, which a copy does not keep."""
+        return vars(self) | {"_constants": {}}
+
     def _most_held(self) -> int:
         sizes = {step.name: step.type.size for step in self.steps}
         held = most = 0

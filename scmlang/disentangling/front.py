@@ -42,6 +42,7 @@ _TIGHT, _LOOSE = 0.01, 0.1
 """Leaks: below the first nothing is trained, and above the second the assumptions are in doubt."""
 _STEPS, _RATE, _BATCH = 3000, 3e-3, 256
 _WARM_UP = 0.2
+_LARGE = 200_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,7 +131,7 @@ def disentangle(
     is_forced = method not in ("auto", "linear") or own != (None, None)
     if is_forced or (method == "auto" and leak > _TIGHT):
         trained = Encoder("rigid" if method == "auto" else method, shape, names, own)
-        with nullcontext() if own == (None, None) else on_all_cores():
+        with on_all_cores() if sum(each.numel() for each in trained.parameters()) > _LARGE else nullcontext():
             curve = _train(trained.network, data, start, training, seed, progress)
         # What a network cannot mend is noise, which it would only add to.
         if is_forced or _leak(_responses(trained, data), start.descends) < leak / 2:

@@ -47,6 +47,9 @@ class TableWriter:
         self.file, self.names = file, list(names)
         self.separator = _SEPARATORS.get(files.extension(path), ",")
         self.is_text, self.compressed = files.extension(path) != ".parquet", files.is_gzip(path)
+        if not self.is_text and len(set(names)) < len(names):
+            repeated = Counter(names).most_common(1)[0][0]
+            raise ScmError(f"Parquet cannot hold two columns named `{repeated}`; rename one, or write .csv")
         self.parquet: Any = None
         self.waiting: list[pa.Table] = []
         self.header: bytes = b""
@@ -124,21 +127,23 @@ class TableWriter:
             self.parquet = parquet.ParquetWriter(self.file, table.schema, use_dictionary=repetitive)
         self.parquet.write_table(table)
 
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            if self.parquet is not None:
+                self.parquet.close()
+
 
 @contextmanager
 def writing_table(path: str, names: Sequence[str]) -> Iterator[TableWriter]:
     require_table_name(path)
-    if files.extension(path) == ".parquet" and len(set(names)) < len(names):
-        repeated = Counter(names).most_common(1)[0][0]
-        raise ScmError(f"Parquet cannot hold two columns named `{repeated}`; rename one, or write .csv")
     with nullcontext(sys.stdout.buffer) if path == STANDARD_OUTPUT else files.replacing(path) as file:
         writer = TableWriter(file, path, names)
         try:
             yield writer
-            writer.flush()
         finally:
-            if writer.parquet is not None:
-                writer.parquet.close()
+            writer.close()
         file.flush()
 
 

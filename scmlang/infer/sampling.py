@@ -57,7 +57,7 @@ class Sampler:
     device: torch.device
 
     def blocks(
-        self, rows: int, consume: Callable[[range, Values], Result], *, kept: int = 0, balance: bool = False
+        self, rows: range, consume: Callable[[range, Values], Result], *, kept: int = 0, balance: bool = False
     ) -> Generator[Result, None, None]:
         """What `consume` makes of each block's rows and outputs. It keeps `kept` numbers for each row.
 
@@ -65,16 +65,16 @@ class Sampler:
         """
         tensors = self.plan.tensors_on(self.device, self.tensors)
         size = block_rows(self.plan.width + kept, self.device)
-        if balance and rows >= 2 * _WORTH_A_THREAD:
+        if balance and len(rows) >= 2 * _WORTH_A_THREAD:
             cores = parallel.cores()
-            count = -(-rows // (size * cores)) * cores
-            size = min(size, max(_WORTH_A_THREAD, -(-rows // (count * LANES)) * LANES))
+            count = -(-len(rows) // (size * cores)) * cores
+            size = min(size, max(_WORTH_A_THREAD, -(-len(rows) // (count * LANES)) * LANES))
 
         def work(first: int) -> Result:
-            span = range(first, min(first + size, rows))
+            span = range(first, min(first + size, rows.stop))
             return consume(span, self._values(span, tensors))
 
-        return parallel.in_order(work, range(0, rows, size))
+        return parallel.in_order(work, rows[::size])
 
     def _values(self, span: range, tensors: Mapping[str, Tensor]) -> Values:
         count = len(span)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -41,9 +41,20 @@ class Simulation:
             for name, value in values:
                 buffer.put(self.shown_as[name].name, span.start, value)
 
-        for _ in Sampler(self.plan, tensors, seed, device).blocks(rows, store, balance=True):
+        for _ in Sampler(self.plan, tensors, seed, device).blocks(range(rows), store, balance=True):
             pass
         return buffer.frame()
+
+    def encoded(self, rows: range, sampler: Sampler, writer: TableWriter) -> Iterator[Any]:
+        """For a simulation of one world."""
+
+        def encode(span: range, values: Values) -> Any:
+            by_name = {self.shown_as[name].name: value for name, value in values}
+            return writer.encode(
+                [own for each in self.variables for own in arrow_columns(writer, each, by_name[each.name])]
+            )
+
+        return sampler.blocks(rows, encode, kept=sum(each.type.size for each in self.variables))
 
     def summarise(
         self,
@@ -70,7 +81,7 @@ class Simulation:
 
         total: dict[str, list[Moments]] = {}
         kept = 4 * sum(variable.type.size for variable in self.variables) if writer else 0
-        with closing(sampler.blocks(rows, digest, kept=kept)) as blocks:
+        with closing(sampler.blocks(range(rows), digest, kept=kept)) as blocks:
             for count, moments, encoded in blocks:
                 for name, more in moments.items():
                     total[name] = list(map(Moments.merged, total[name], more)) if name in total else more

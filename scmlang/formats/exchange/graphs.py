@@ -129,6 +129,11 @@ def read_dot(source: Source) -> Program:
     if parsed is None or parsed.handle is None:
         cause = "".join(said).removeprefix("Error: ").strip()[:200] or "it has no graph"
         raise ScmError(f"{source.name} is not valid DOT: {cause}")
+    graph = _parsed(source.name, "DOT", lambda: _from_dot(parsed))
+    return from_networkx(graph, source.name, _title(graph))
+
+
+def _from_dot(parsed: Any) -> nx.Graph:
     graph = nx.MultiDiGraph() if parsed.is_directed() else nx.MultiGraph()
     for node in parsed.nodes_iter():
         own = _attributes(node, "label", "spelling", "kind", "observed", "unobserved", "latent", *MARKS)
@@ -139,7 +144,7 @@ def read_dot(source: Source) -> Program:
         own = _attributes(edge, "dir", "cut", "style", "arrowhead", "arrowtail")
         if not own.get("cut") and "invis" not in own.get("style", ""):
             graph.add_edge(names[edge[0]], names[edge[1]], dir=_as_drawn(own, parsed.is_directed()))
-    return from_networkx(graph, source.name, _title(graph))
+    return graph
 
 
 def gml_text(program: Program) -> str:

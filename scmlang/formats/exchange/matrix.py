@@ -33,6 +33,8 @@ def from_matrix(
         raise ScmError(f"{origin} has the shape {list(weights.shape)}, but {_SHAPE}")
     names = [str(each) for each in names or rows or (f"x{at}" for at in range(len(weights)))]
     place = {str(name): at for at, name in enumerate(rows or names)}
+    if [name.casefold() for name in names] == [name.casefold() for name in place] and place.keys() != set(names):
+        names = list(place)
     if len(names) != len(weights) or len(set(names)) < len(names):
         raise ScmError(f"{origin} needs {len(weights)} different names, but it has {len(set(names))}")
     for name in (each for each in names if each not in place):

@@ -1,0 +1,173 @@
+"""Sampling and counterfactuals on a Dask cluster. Noise is addressed by row, so any worker gives the same rows."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from scmlang import files
+from scmlang.data import DataFile, Given
+from scmlang.errors import ScmError
+from scmlang.files import PathLike
+from scmlang.formats.writer import TableWriter
+from scmlang.infer import parallel
+from scmlang.infer.columns import column_names
+from scmlang.infer.sampling import Sampler
+from scmlang.infer.simulation import Simulation
+from scmlang.infer.tally import CPU, Effort
+from scmlang.ir.program import Intervention, Variables
+from scmlang.ir.worlds import Worlds
+from scmlang.seeds import TOLERANCE, row_count, seed_or_fresh
+from scmlang.streaming import CELLS, Counterfactuals, in_pieces
+
+_PART = "part-{:08}.parquet"
+_LEAST_PARTS, _LEAST_ROWS = 16, 2**10
+_PATIENCE = 10
+
+
+class Written(NamedTuple):
+    folder: Path
+    rows: int
+    parts: int
+    seed: int
+
+
+class Job(NamedTuple):
+    variables: Variables
+    action: Intervention
+    seed: int
+    progress: Callable[[int], None] = lambda rows: None
+
+
+@contextmanager
+def _connected(client: Any) -> Iterator[Any]:
+    try:
+        import distributed
+    except ImportError:
+        raise ScmError("a cluster needs Dask: pip install 'scmlang[dask]'") from None
+    if not isinstance(client, str | distributed.Client):
+        raise ScmError(f"a cluster is a Dask client, or its scheduler's address; not {type(client).__name__}")
+    with ExitStack() as stack:
+        if isinstance(client, str):
+            try:
+                client = stack.enter_context(distributed.Client(client, timeout=_PATIENCE, set_as_default=False))
+            except (OSError, ValueError) as error:
+                raise ScmError(f"cannot reach the scheduler at {client}: {error}") from None
+        try:
+            yield client
+        except distributed.KilledWorker as error:
+            raise ScmError(f"workers keep dying, perhaps for lack of memory: {error}") from None
+
+
+def _in_order(client: Any, work: Callable[[Any], Any], jobs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    """Each job is what to keep here, and what to send. Dask runs a lost worker's tasks again."""
+    import cloudpickle
+
+    shared, pending = client.submit(pickle.loads, cloudpickle.dumps(work), pure=False), deque[tuple[Any, Any]]()
+    ahead = 2 * max(sum(client.nthreads().values()), 1) + 1
+    try:
+        for kept, sent in jobs:
+            pending.append((kept, client.submit(_run, shared, sent, key=f"scmlang-{uuid.uuid4().hex}")))
+            if len(pending) > ahead:
+                yield pending[0][0], pending.popleft()[1].result()
+        while pending:
+            yield pending[0][0], pending.popleft()[1].result()
+    finally:
+        client.cancel([shared, *(future for _, future in pending)])
+
+
+def _run(work: Callable[[Any], Any], job: Any) -> Any:
+    with parallel.on_one_core():
+        return work(job)
+
+
+def _part(names: Sequence[str], encoded: Callable[[TableWriter], Iterable[Any]]) -> bytes:
+    writer = TableWriter(sink := pa.BufferOutputStream(), _PART, names)
+    for each in encoded(writer):
+        writer.write(each)
+    writer.close()
+    return sink.getvalue().to_pybytes()
+
+
+def _write(parts: Iterable[tuple[int, bytes]], folder: PathLike, job: Job) -> Written:
+    rows = count = 0
+    with files.replacing_folder(folder, _PART.replace("{:08}", "*")) as draft:
+        for own, content in parts:
+            (draft / _PART.format(count)).write_bytes(content)
+            rows, count = rows + own, count + 1
+            job.progress(own)
+    return Written(Path(folder), rows, count, job.seed)
+
+
+def sample(client: Any, job: Job, rows: int, folder: PathLike) -> Written:
+    worlds = Worlds(job.variables)
+    simulation = Simulation(worlds, [worlds.within(worlds.actual, job.action)])
+    names = column_names(simulation.variables)
+    size = min(max(4 * CELLS // len(names), 1), max(-(-rows // _LEAST_PARTS), _LEAST_ROWS))
+
+    sampler = Sampler(simulation.plan, {}, job.seed, CPU)
+
+    def work(span: range) -> bytes:
+        return _part(names, lambda writer: simulation.encoded(span, sampler, writer))
+
+    spans = (range(start, min(start + size, rows)) for start in range(0, rows, size))
+    with _connected(client) as own:
+        return _write(_in_order(own, work, ((len(span), span) for span in spans)), folder, job)
+
+
+def counterfactuals(
+    client: Any, job: Job, source: DataFile, count: int | None, effort: Effort, folder: PathLike
+) -> Written:
+    changed = Counterfactuals(job.variables, job.action, source, count, effort, job.seed)
+    table, batches = changed.table, in_pieces(source, changed.rows_a_piece)
+
+    def part(batch: Any, values: Any) -> tuple[int, bytes]:
+        return len(values[0]), _part(table.headers, lambda writer: [table.encoded(writer, batch, values)])
+
+    with _connected(client) as own:
+        results = _in_order(own, changed.values, ((batch, batch.units) for batch in batches))
+        return _write((part(*each) for each in results), folder, job)
+
+
+def distribute(
+    model: Any,
+    folder: PathLike,
+    client: Any,
+    *,
+    n: int | None = None,
+    data: Any = None,
+    do: str | Sequence[str] = (),
+    given: Given = None,
+    draws: int | None = None,
+    seed: int | None = None,
+    tolerance: float = TOLERANCE,
+) -> Written:
+    """Write `n` units, or each row of `data` under an intervention, as Parquet files in a folder.
+
+    `client` is a Dask client, or its scheduler's address. The rows are those that `scmlang run -o` writes.
+    """
+    if (n is None) == (data is None) or (data is None and (given, draws) != (None, None)):
+        raise ScmError("give either `n`, or `data` with its `given` and `draws`")
+    compiled = model.compiled("be distributed")
+    action = compiled.fragments.intervention([do] if isinstance(do, str) else do)
+    job = Job(compiled.variables, action, seed_or_fresh(seed))
+    if data is None:
+        return sample(client, job, row_count(n, 1), folder)
+    count = None if draws is None else row_count(draws, 1, "the number of draws")
+    with tempfile.TemporaryDirectory() as scratch:
+        if hasattr(data, "to_parquet"):
+            data.to_parquet(data := Path(scratch, "data.parquet"))
+        elif not isinstance(data, str | os.PathLike):
+            raise ScmError(f"data must be a DataFrame or a file's path, not {type(data).__name__}")
+        return counterfactuals(
+            client, job, DataFile(data, job.variables, given), count, Effort.asked(None, tolerance), folder
+        )
