@@ -296,3 +296,24 @@ def test_draws_are_differentiable(text):
     model = scmlang.loads(f"a\nx ~ {text}")
     a = tensor([0.7, 1.1, 1.6, 1.9]).requires_grad_()
     assert torch.autograd.gradcheck(lambda a: model({"a": a}, seed=3)["x"], a, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("second", "law"),
+    [
+        ("Normal(x, 1)", lambda x: stats.norm(x, 1)),
+        ("Normal(20 * x, 0.01)", lambda x: stats.norm(20 * x, 0.01)),
+        ("Normal(0, 1 + 1e-12 * x)", lambda x: stats.norm(0, 1 + 1e-12 * x)),
+        ("Uniform(0, x)", lambda x: stats.uniform(0, x)),
+        ("Laplace(x, 0.1)", lambda x: stats.laplace(x, 0.1)),
+        ("Cauchy(x, 1)", lambda x: stats.cauchy(x, 1)),
+        ("Gamma(x / 3, rate=1)", lambda x: stats.gamma(x / 3)),
+    ],
+)
+def test_a_mixture_that_follows_a_parent_gives_its_exact_quantiles(second, law):
+    text = f"x ~ Uniform(1, 3)\ny ~ Mixture([0.3, 0.7], [Normal(0, 1), {second}])"
+    mixed, plain = (scmlang.loads(each) for each in (text, text.replace(second, "Normal(0, 1)")))
+    rows, ranks = mixed.sample(20_000, seed=3), stats.norm.cdf(plain.sample(20_000, seed=3)["y"])
+    found = 0.3 * stats.norm.cdf(rows["y"]) + 0.7 * law(rows["x"]).cdf(rows["y"])
+    np.testing.assert_allclose(found, ranks, rtol=1e-8)
+    assert mixed.sample(100, seed=3).equals(rows[:100])

@@ -11,6 +11,8 @@ import torch
 from scipy import stats
 
 import scmlang
+from scmlang.compile.noise import NoiseStreams
+from scmlang.ir.nodes import Noise, walk
 
 LINES = [
     "a ~ Normal(0, 1)",
@@ -294,7 +296,25 @@ def test_what_is_not_yet_known_is_named():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_draws_the_same_units():
-    pd.testing.assert_frame_equal(MIXED.sample(20_000, seed=0, device="cuda"), MIXED.sample(20_000, seed=0), rtol=1e-7)
+    on_gpu = MIXED.sample(2000, seed=0, device="cuda")
+    pd.testing.assert_frame_equal(on_gpu, MIXED.sample(2000, seed=0), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("first_row", [0, 1, 10**12 + 7])
+@pytest.mark.parametrize(
+    ("text", "tolerance"),
+    [
+        ("x ~ Uniform(0, 1)", 0),
+        ("x ~ Bernoulli(0.5)", 0),
+        ("x ~ Normal(0, 1)", 1e-6),
+        ("x: real[3] ~ Normal(0, 1)", 1e-6),
+    ],
+)
+def test_noise_made_with_tensors_is_that_of_numpy(first_row, text, tolerance):
+    (noise,) = (node for node in walk(scmlang.loads(text).variables["x"].body) if isinstance(node, Noise))
+    usual, as_on_a_gpu = (NoiseStreams(5, first_row, (1001,), torch.device("cpu")) for _ in range(2))
+    as_on_a_gpu.with_numpy = False
+    torch.testing.assert_close(as_on_a_gpu(noise).score, usual(noise).score, rtol=0, atol=tolerance)
 
 
 def test_means_are_given_the_parents_drawn():

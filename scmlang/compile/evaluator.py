@@ -41,6 +41,8 @@ class Evaluator(Arithmetic):
         type_, body = variable.type, variable.body
         if type_.levels and body and type_.contains(body.type) and all_finite(value):
             return value
+        if type_.kind == "real" and all_finite(value):
+            return as_number(value)
         value, allowed = as_number(value), range_of(type_)
 
         def describe(number: float) -> str:
@@ -118,10 +120,11 @@ class Evaluator(Arithmetic):
         return FAMILIES[dist.family](**arguments)
 
     def _argument(self, dist: Dist, name: str, arg: Expr, shape: Shape) -> Tensor:
-        allowed = SIGNATURES[dist.family].range(name)
         value = self.number(arg)
-        known = type(arg) is Const and len(arg.values) == 1 and allowed.admits(arg.value) and not allowed.slack
-        if not (known or self._checked_later(dist, name)):
+        if self._checked_later(dist, name):
+            return self.aligned(value, arg.type.shape, shape)
+        allowed = SIGNATURES[dist.family].range(name)
+        if type(arg) is not Const or len(arg.values) > 16 or allowed.slack or not all(map(allowed.admits, arg.values)):
             describe = functools.partial(signatures.out_of_range, dist.family, name)
             value = self.checked(value, allowed, arg.type.shape, arg.span, describe)
         if not is_vector_argument(dist.family, name):

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from scmlang.compile import device_words
 from scmlang.families.rank import Rank, UniformRank, WordRank
 from scmlang.ir.nodes import Noise
 from scmlang.ir.types import Shape
 
 _UNUSED_SEED = np.random.SeedSequence(0)
+_FEW_UNITS = 1024
+_MADE_TOGETHER = 2**15
 
 
 class NoiseStreams:
@@ -21,28 +26,49 @@ class NoiseStreams:
 
     def __init__(self, seed: int, first_row: int, batch: Shape, device: torch.device) -> None:
         self.seed, self.first_row, self.batch, self.device = seed, first_row, batch, device
-        self.on_cpu = device.type == "cpu"
+        self.with_numpy = device.type == "cpu"
         self.bits = np.random.PCG64(_UNUSED_SEED)
         self.generator = np.random.Generator(self.bits)
 
     def __call__(self, noise: Noise) -> Rank:
         if not (noise.coarse or noise.normal):
             return self.uniform(noise)
+        words, offset = self._shared_words(noise), self.first_row * noise.type.size
+        pairs = torch.as_tensor(_normal_pairs(words) if noise.normal else _halves(words))
         shape = self.batch + noise.type.shape
-        count, offset = math.prod(shape), self.first_row * noise.type.size
-        # One word of the stream serves two units.
-        self._seek(noise, offset // 2)
-        words = self.bits.random_raw((count + offset % 2 + 1) // 2)
-        pairs = (
-            _normal_pairs(words) if noise.normal else np.right_shift(words.view(np.int32), 1, out=words.view(np.int32))
-        )
-        values = self._tensor(pairs[offset % 2 : offset % 2 + count].reshape(shape))
+        values = pairs[offset % 2 : offset % 2 + math.prod(shape)].reshape(shape)
         return Rank(values, offset) if noise.normal else WordRank(values, offset)
 
     def uniform(self, noise: Noise) -> UniformRank:
-        offset = self.first_row * noise.type.size
+        offset, shape = self.first_row * noise.type.size, self.batch + noise.type.shape
         self._seek(noise, offset)
-        return UniformRank(self._tensor(self.generator.random(self.batch + noise.type.shape)), offset)
+        if self.with_numpy:
+            return UniformRank(torch.from_numpy(self.generator.random(shape)), offset)
+        top = device_words.shifted_down(self._words(math.prod(shape)), 11)
+        return UniformRank(top.double().mul_(2.0**-53).reshape(shape), offset)
+
+    def made_together(self, noises: Sequence[Noise]) -> dict[Noise, Rank]:
+        """Normal noises of a few units, in one pass: apart, their cost is nearly all in the calls."""
+        if not self.with_numpy or len(self.batch) != 1 or not 0 < self.batch[0] <= _FEW_UNITS:
+            return {}
+        chosen = [each for each in noises if each.normal and not each.type.shape][: _MADE_TOGETHER // self.batch[0]]
+        if not chosen:
+            return {}
+        pairs = _normal_pairs(np.concatenate([self._shared_words(each) for each in chosen]))
+        scores = pairs.reshape(len(chosen), -1)[:, self.first_row % 2 :][:, : self.batch[0]]
+        return {each: Rank(torch.from_numpy(row), self.first_row) for each, row in zip(chosen, scores, strict=True)}
+
+    def _shared_words(self, noise: Noise) -> Any:
+        """One word of the stream serves two units."""
+        offset = self.first_row * noise.type.size
+        self._seek(noise, offset // 2)
+        return self._words((math.prod(self.batch) * noise.type.size + offset % 2 + 1) // 2)
+
+    def _words(self, count: int) -> Any:
+        if self.with_numpy:
+            return self.bits.random_raw(count).view(np.int64)
+        state = self.bits.state["state"]
+        return device_words.words(state["state"], state["inc"], count, self.device)
 
     def _seek(self, noise: Noise, word: int) -> None:
         address = f"{self.seed}\x1f{noise.owner}\x1f{noise.slot}".encode(errors="surrogatepass")
@@ -52,23 +78,34 @@ class NoiseStreams:
         if word:
             self.bits.advance(word)
 
-    def _tensor(self, values: np.ndarray[Any, Any]) -> torch.Tensor:
-        return torch.from_numpy(values) if self.on_cpu else torch.from_numpy(values).to(self.device)
+
+def _library(words: Any) -> Any:
+    return torch if isinstance(words, Tensor) else np
 
 
-def _normal_pairs(words: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def _halves(words: Any) -> Any:
+    halves = words.view(_library(words).int32)
+    halves >>= 1
+    return halves
+
+
+def _normal_pairs(words: Any) -> Any:
     """Box and Muller's transform, with 24 bits of each word for the angle and 40 for the radius."""
-    angle = words.astype(np.int32)
+    xp = _library(words)
+    angle = xp.asarray(words, dtype=xp.int32)
     angle <<= 8
-    turn = np.multiply(angle, np.float32(math.pi / 2**31), dtype=np.float32)
-    turn += np.float32(math.pi / 2**24)
-    words >>= np.uint64(24)
-    radius = np.add(words.view(np.int64), 0.5)
+    turn = xp.asarray(angle, dtype=xp.float32)
+    turn *= math.pi / 2**31
+    turn += math.pi / 2**24
+    words >>= 24
+    words &= 2**40 - 1
+    radius = xp.asarray(words, dtype=xp.float64)
+    radius += 0.5
     radius *= 2.0**-40
-    np.log(radius, out=radius)
+    xp.log(radius, out=radius)
     radius *= -2
-    np.sqrt(radius, out=radius)
-    pairs = np.empty(2 * len(words))
-    np.multiply(radius, np.cos(turn), out=pairs[::2])
-    np.multiply(radius, np.sin(turn, out=turn), out=pairs[1::2])
+    xp.sqrt(radius, out=radius)
+    pairs = np.empty(2 * len(words)) if xp is np else radius.new_empty(2 * len(words))
+    xp.multiply(radius, xp.cos(turn), out=pairs[::2])
+    xp.multiply(radius, xp.sin(turn, out=turn), out=pairs[1::2])
     return pairs

@@ -67,13 +67,18 @@ class Normal(Continuous):
     def log_density(self, x: Tensor) -> Tensor:
         return self._log_density(x)
 
+    def tail_and_density(self, x: Tensor, side: Tensor) -> tuple[Tensor, Tensor]:
+        stretch = math.sqrt(0.5) / self.sd
+        t = (x - self.mean) * stretch
+        return torch.erfc(t * side).mul_(0.5), t.square_().neg_().exp_().mul_(stretch / math.sqrt(math.pi))
+
     def expectation(self) -> Tensor:
         return self.mean
 
 
 class Laplace(LocationScale):
     def standard_quantile(self, rank: Rank) -> Tensor:
-        return torch.copysign(LOG_HALF - torch.minimum(rank.log_lower, rank.log_upper), rank.side.detach())
+        return torch.copysign(LOG_HALF - rank.log_outer(), rank.side.detach())
 
     def standard_tails(self, t: Tensor) -> Tails:
         return symmetric_tails(t, LOG_HALF - t.abs())

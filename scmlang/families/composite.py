@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,9 +15,9 @@ from scmlang.families.counts import residual_of
 from scmlang.families.elementwise import joint_shape, patched, pick
 from scmlang.families.family import Family, ended
 from scmlang.families.rank import LogTailRank, Rank, TailRank, UniformRank
-from scmlang.families.tails import TINY, UNDERFLOW, Tails, log_between, normal_log_density, normal_tails
+from scmlang.families.tails import TINY, UNDERFLOW, Tails, log_between, normal_log_density, normal_lower, normal_tails
 
-_FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(64,), exact_head=False)
+_FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(128,), exact_head=False)
 
 
 class Point(Family):
@@ -94,14 +94,13 @@ class Mixture(Family):
 
     def _is_in_a_gap(self, x: Tensor, rank: Rank) -> Tensor:
         """Between components that lie far apart, the CDF is too flat for a rank to say where a unit is."""
-        blur = 1e-15 * torch.exp(torch.minimum(rank.log_lower, rank.log_upper) - self.log_density(x))
+        blur = 1e-15 * torch.exp(rank.log_outer() - self.log_density(x))
         middles = [each.quantile(Rank(x.new_zeros(()))) for each in self.components]
         low, high = functools.reduce(torch.minimum, middles), functools.reduce(torch.maximum, middles)
         return (x > low) & (x < high) & (blur > 1e-7 * (high - low))
 
     def expectation(self) -> Tensor:
-        means = (weight * each.expectation() for weight, each in zip(self.weights, self.components, strict=True))
-        return functools.reduce(torch.add, means)
+        return self._weighted(each.expectation() for each in self.components)
 
     def _around(self, position: int, atom: Tensor, rank: Rank) -> Tensor:
         """A rank falls on a noiseless component's value, or else is a rank of the other components."""
@@ -120,24 +119,50 @@ class Mixture(Family):
 
     def _solved(self, rank: Rank) -> Tensor:
         shape = joint_shape(self, rank.score)
-        found = rank.score.new_full(shape, math.nan)
-        if not self.has_atoms and not any(each.ndim for each in self.tensors()):
-            ends = [each.quantile(Rank(found.new_tensor([-1.0, 1.0]))).tolist() for each in self.components]
-            spread = min(high - low for low, high in ends) or 1.0
-            found = spread * lattice.interpolate(_key(self), lambda z: self._exact(z) / spread, _FIT, rank, [])
-        return patched(
-            found, found.isnan(), lambda at: self.at(shape, at)._exact(pick(rank.score, shape, at).expand(len(at)))
-        )
+        if self.has_atoms or any(each.ndim for each in self.tensors()):
+            flat = self if len(shape) == 1 else self.at(shape, torch.arange(math.prod(shape), device=rank.score.device))
+            return flat._exact(rank.score.expand(shape).reshape(-1)).reshape(shape)
+        spread = self._spread()
+        found = spread * lattice.interpolate(_key(self), lambda z: self._exact(z) / spread, _FIT, rank, [])
+        return patched(found, found.isnan(), lambda at: self._exact(pick(rank.score, shape, at).expand(len(at))))
+
+    def _spread(self) -> float:
+        scores = Rank(self.weights[0].new_tensor([-1.0, 1.0]))
+        return min(high - low for low, high in (each.quantile(scores).tolist() for each in self.components)) or 1.0
+
+    def _weighted(self, values: Iterable[Tensor]) -> Tensor:
+        return functools.reduce(torch.add, (weight * each for weight, each in zip(self.weights, values, strict=True)))
+
+    def tail_and_density(self, x: Tensor, side: Tensor) -> tuple[Tensor, Tensor]:
+        tails, densities = zip(*(each.tail_and_density(x, side) for each in self.components), strict=True)
+        return self._weighted(tails), self._weighted(densities)
 
     def _exact(self, score: Tensor) -> Tensor:
         # The overall quantile lies among the components' own.
-        rank = Rank(score, lattice.PAST_HEAD)
-        own = [each.quantile(rank).double() for each in self.components]
+        own = [each.quantile(Rank(score, lattice.PAST_HEAD)).double() for each in self.components]
         low, high = functools.reduce(torch.minimum, own), functools.reduce(torch.maximum, own)
-        residual = residual_of(self, score, score.shape)
         if not self.has_density and not any(isinstance(each, Mixture | Truncated) for each in self.components):
-            return roots.first_whole(residual, torch.floor((low + high) / 2))
-        return roots.solve(residual, low, high, tolerance=0 if self.has_atoms else 2e-15)
+            return roots.first_whole(residual_of(self, score, score.shape), torch.floor((low + high) / 2))
+        if self.has_atoms:
+            return roots.solve(residual_of(self, score, score.shape), low, high, tolerance=0)
+
+        def by_search(at: Tensor) -> Tensor:
+            residual = residual_of(self.at(score.shape, at), score[at], at.shape)
+            return roots.solve(residual, low[at], high[at], tolerance=2e-15)
+
+        found = self._by_newton(score, self._weighted(own), low, high)
+        return patched(found, found.isnan(), by_search)
+
+    def _by_newton(self, score: Tensor, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        side, wanted = torch.copysign(score.new_ones(()), score), normal_lower(-score.abs())
+
+        def gap_and_slope(x: Tensor, index: Tensor | None) -> tuple[Tensor, Tensor]:
+            family = self if index is None else self.at(score.shape, index)
+            sides, goal = (side, wanted) if index is None else (side[index], wanted[index])
+            tail, density = family.tail_and_density(x, sides)
+            return torch.log(goal / tail).mul_(sides), density.div_(tail)
+
+        return roots.newton(gap_and_slope, start, low, high).masked_fill_(wanted < math.exp(UNDERFLOW), math.nan)
 
 
 def _key(family: Family) -> Hashable:

@@ -61,13 +61,19 @@ class Count(Discrete):
             fewest, most = (torch.addcmul(mean, standard + side, spread).ceil_() for side in (-_MARGIN, _MARGIN))
             # Adding 0 turns -0 into 0.
             fewest = fewest.clamp_(min=0).add_(0.0)
-            unsure = fewest != most.clamp_(min=0).clamp_(max=self.last)
-            shape = fewest.shape
-            return patched(fewest, unsure, lambda at: self.at(shape, at)._search(pick(rank.score, shape, at), len(at)))
+            most, shape = most.clamp_(min=0).clamp_(max=self.last), fewest.shape
 
-    def _search(self, score: Tensor, length: int) -> Tensor:
+            def settled(at: Tensor) -> Tensor:
+                own, score = self.at(shape, at), pick(rank.score, shape, at).expand(len(at))
+                first, last = pick(fewest, shape, at).expand(len(at)), pick(most, shape, at)
+                found = torch.where(own.score(first.nan_to_num(0)) < score, last, first)
+                return patched(found, last != first + 1, lambda far: own.at(at.shape, far)._search(score[far]))
+
+            return patched(fewest, fewest != most, settled)
+
+    def _search(self, score: Tensor) -> Tensor:
         mean, sd = self.mean_and_sd()
-        score = score.clamp(-1e6, 1e6).expand(length)
+        score = score.clamp(-1e6, 1e6)
         guess = torch.floor(mean + sd * score + (score * score - 1) / 6).clamp(min=0).clamp(max=self.last)
         return roots.first_whole(residual_of(self, score, joint_shape(self, score)), guess)
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from scmlang.families.elementwise import Elementwise, anywhere, joint_shape, needs_gradient
+from scmlang.families.elementwise import Elementwise, anywhere, blend, joint_shape, needs_gradient
 from scmlang.families.rank import Rank
 from scmlang.families.tails import Tails, normal_log_density, normal_score
 
@@ -40,6 +40,10 @@ class Family(Elementwise, ABC):
     def log_density(self, x: Tensor) -> Tensor:
         """Of its continuous part."""
         return x.new_full(joint_shape(self, x), -math.inf)
+
+    def tail_and_density(self, x: Tensor, side: Tensor) -> tuple[Tensor, Tensor]:
+        """Not as logs, and with no gradient. The tail is the lower one where `side` is -1, and the upper where 1."""
+        return torch.exp(blend(side < 0, *self.tails(x))), torch.exp(self.log_density(x))
 
     def log_mass(self, x: Tensor) -> Tensor:
         """Of P(X = x)."""

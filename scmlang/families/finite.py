@@ -34,6 +34,8 @@ class Bernoulli(Discrete):
         return torch.sigmoid(self.logit)
 
     def quantile(self, rank: Rank) -> Tensor:
+        if isinstance(rank, WordRank) and not self.p.ndim:
+            return rank.words >= rank.first_word_from(1 - self.p)
         if isinstance(rank, UniformRank):
             return rank.uniform >= 1 - self.p
         return rank.score.clamp(min=_LOWEST) > normal_score(self._log_masses())

@@ -139,7 +139,7 @@ class _Lattice:
         columns, draws = (met % stride).unique(return_counts=True)
         reach = int(_LIKELY_SCORE * self.scales[0])
         rows = torch.arange(self.halves[0] - reach, self.halves[0] + reach, device=met.device)
-        cells = (rows[:, None] * stride + columns[draws >= _COMMON]).flatten()
+        cells = (rows[:, None] * stride + columns[draws >= (_COMMON if stride > 1 else 1)]).flatten()
         cells = cells if self.fit.optional else torch.cat([cells, met]).unique()
         return cells[self.slots[cells] == 0]
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from scmlang.families import tails
-from scmlang.families.elementwise import Elementwise, lazy
+from scmlang.families.elementwise import Elementwise, lazy, patched, pick
 
 WORD_RANGE = 2**31
 _CENTRE = torch.tensor(-tails.BELOW_ONE, dtype=torch.float64, device="cpu")
@@ -44,6 +45,9 @@ class Rank(Elementwise):
         """Negative in the lower half."""
         return self.score
 
+    def log_outer(self) -> Tensor:
+        return torch.minimum(self.log_lower, self.log_upper)
+
     def logistic(self) -> Tensor:
         return self.log_lower - self.log_upper
 
@@ -74,8 +78,13 @@ class TailRank(Rank):
 
     @lazy
     def score(self) -> Tensor:
-        outer = torch.special.ndtri(torch.minimum(self.lower, self.upper))
-        return outer * (self.side < 0).to(outer.dtype).mul_(2).sub_(1)
+        outer, shape = torch.minimum(self.lower, self.upper), self.side.shape
+
+        def far_out(at: Tensor) -> Tensor:
+            return torch.special.ndtri(pick(outer, shape, at)) * -pick(self.side, shape, at).sign()
+
+        # The inverse error function takes half the time, but keeps few digits of a small tail.
+        return patched(torch.erfinv(self.side.clamp(-0.999, 0.999)) * math.sqrt(2), outer < 1e-3, far_out)
 
     @lazy
     def log_lower(self) -> Tensor:
@@ -84,6 +93,14 @@ class TailRank(Rank):
     @lazy
     def log_upper(self) -> Tensor:
         return torch.where(self.side > 0, torch.log(self.upper), torch.log1p(-self.lower.clamp(max=0.6)))
+
+
+def _log_in_place(positive: Tensor) -> Tensor:
+    """NumPy's takes a third of the time."""
+    if not positive.is_cpu or positive.requires_grad:
+        return positive.log()
+    np.log(positive.numpy(), out=positive.numpy())
+    return positive
 
 
 class UniformRank(Rank):
@@ -110,21 +127,24 @@ class UniformRank(Rank):
 
     @lazy
     def log_lower(self) -> Tensor:
-        return torch.log(self.lower)
+        return _log_in_place(self.uniform.clamp(min=2**-54))
 
     @lazy
     def log_upper(self) -> Tensor:
-        return torch.log(self.upper)
+        return _log_in_place(1 - self.uniform)
 
     @lazy
     def side(self) -> Tensor:
         return self.uniform - 0.5
 
+    def log_outer(self) -> Tensor:
+        return _log_in_place(torch.minimum(self.uniform, self.upper).clamp_(min=2**-54))
+
     def logistic(self) -> Tensor:
-        return (self.lower / self.upper).log_()
+        return _log_in_place(self.lower / self.upper)
 
     def gumbel(self) -> Tensor:
-        return (-self.log_lower).log_().neg_()
+        return _log_in_place(-self.log_lower).neg_()
 
     def normal(self, mean: Tensor, sd: Tensor) -> Tensor:
         return torch.addcmul(mean, self._half_score, sd, value=math.sqrt(2))

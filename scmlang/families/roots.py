@@ -8,12 +8,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from scmlang.families.elementwise import positions
+from scmlang.families.elementwise import blend, positions
 
 Residual = Callable[[Tensor, Tensor], Tensor]
 """A function's values at points, for the elements at the given flat positions."""
 
 _SIGN = -(2**63)
+_SETTLED = 1e-7
+"""A Newton step this small leaves an error of about its square."""
 
 
 def _ordinal(x: Tensor) -> Tensor:
@@ -60,6 +62,32 @@ def solve(residual: Residual, low: Tensor, high: Tensor, tolerance: float = 1e-1
         if not len(unsettled):
             break
         low, high, older, at_older, newer, at_newer, goal, index = (each[unsettled] for each in state)
+    return roots
+
+
+def newton(
+    gap_and_slope: Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]], x: Tensor, low: Tensor, high: Tensor
+) -> Tensor:
+    """The root of a smooth, rising function between flat bounds, or NaN where a few steps do not settle on it.
+
+    The function is given the positions of the elements that are left, or None for all. Its gap is a relative one.
+    """
+    roots, index = torch.full_like(x, math.nan), None
+    negligible = _SETTLED * (high - low) + 1e-15 * x.abs()
+    for step in range(12):
+        gap, slope = gap_and_slope(x, index)
+        below, move = gap < 0, gap / slope
+        low, high, x = blend(below, x, low), blend(below, high, x), x - move
+        # Few have settled before the fourth step, so looking would cost more than it saves.
+        if step >= 3:
+            settled = (gap.abs() < _SETTLED) & (move.abs() <= negligible)
+            found, left = x.masked_fill(~settled, math.nan), positions(~settled)
+            roots = found if index is None else roots.put_(index, found)
+            if not len(left):
+                break
+            index = left if index is None else index[left]
+            x, low, high, negligible = x[left], low[left], high[left], negligible[left]
+        x = blend((x >= low - negligible) & (x <= high + negligible), x, 0.5 * (low + high))
     return roots
 
 

@@ -27,7 +27,7 @@ from scmlang.families.tails import (
     symmetric_tails,
 )
 
-_FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(10, 8, 8))
+_FIT = lattice.Fit(degree=5, tolerance=2e-9, cells_per_unit=(10, 12, 8))
 
 
 class _Straightened(NamedTuple):

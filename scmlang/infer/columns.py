@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -61,18 +62,20 @@ class FrameBuffer:
             except (MemoryError, ValueError):
                 raise ScmError(f"{rows:,} rows do not fit in memory; `scmlang run -o` streams them to a file") from None
             self.runs.append((run, buffer))
-            parts = torch.from_numpy(buffer).split([each.type.size for each in run])
-            self.slots.update(
-                (each.name, part.T if each.type.shape else part[0]) for each, part in zip(run, parts, strict=True)
-            )
+            first = 0
+            for each in run:
+                own = buffer[first : first + each.type.size].T if each.type.shape else buffer[first]
+                self.slots[each.name] = torch.from_numpy(own)
+                first += each.type.size
 
     def scatter(self, name: str, rows: Tensor, value: Tensor) -> None:
         self.slots[name][rows] = value.to(self.slots[name].dtype)
 
     def put(self, name: str, first_row: int, value: Tensor) -> None:
-        slot = self.slots[name][first_row : first_row + len(value)]
+        slot, rows = self.slots[name], value.shape[0]
+        slot = slot if rows == slot.shape[0] else slot[first_row : first_row + rows]
         slot.copy_(value.reshape(slot.shape) if value.ndim > 2 else value)
-        if slot.dtype is torch.float32 and not slot.sum().isfinite() and slot.isinf().any():
+        if slot.dtype is torch.float32 and not math.isfinite(slot.sum()) and slot.isinf().any():
             raise ScmError(f"`{name}` has values too large for float32")
 
     def frame(self, index: Any = None) -> pd.DataFrame:
@@ -87,7 +90,7 @@ class FrameBuffer:
                 }
                 pieces.append(pd.DataFrame(coded, copy=False))
             else:
-                pieces.append(pd.DataFrame(buffer.T, columns=column_names(run), copy=False))
+                pieces.append(pd.DataFrame(buffer.T, columns=_index(tuple(column_names(run))).copy(), copy=False))
         frame = pd.concat(pieces, axis=1) if len(pieces) > 1 else pieces[0]
         if index is not None:
             frame.index = index
@@ -99,3 +102,10 @@ def _categories(type_: Type) -> pd.CategoricalDtype:
     import pandas as pd
 
     return pd.CategoricalDtype(type_.label_values)
+
+
+@functools.lru_cache(maxsize=256)
+def _index(names: tuple[str, ...]) -> pd.Index:
+    import pandas as pd
+
+    return pd.Index(names)

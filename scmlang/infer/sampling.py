@@ -83,7 +83,8 @@ class Sampler:
             key: padded(tensor[span.start : span.stop], batch[0]) if is_per_row(key) else tensor
             for key, tensor in tensors.items()
         }
-        block = Evaluator(batch, self.device, NoiseStreams(self.seed, span.start, batch, self.device), own)
+        streams = NoiseStreams(self.seed, span.start, batch, self.device)
+        block = Evaluator(batch, self.device, streams, own, ranks=streams.made_together(self.plan.noises))
         for name, value in self.plan.run(block):
             yield name, value[:count] if count < batch[0] else value
         block.raise_fault(count)

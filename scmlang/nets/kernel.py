@@ -18,6 +18,9 @@ def bumps(points: Tensor, centres: Tensor) -> Tensor:
     return exponent.sub_(points.square().sum(1, keepdim=True), alpha=0.5).clamp(min=-200).exp_()
 
 
+_BUMPS_AT_ONCE = 2**17
+
+
 class Kernel(Network):
     def __init__(self, node: Net) -> None:
         super().__init__(node, 0)
@@ -33,6 +36,9 @@ class Kernel(Network):
     def randomise(self, random: torch.Generator) -> None:
         centres = self.relevance.new_empty((32, self.inputs)).normal_(generator=random)
         self.place(torch.full_like(self.relevance.detach(), self.inputs**-0.5), centres * self.inputs**-0.5)
+
+    def rows_at_once(self) -> int:
+        return 256 * max(_BUMPS_AT_ONCE // (256 * max(len(self.centres), 32)), 1)
 
     def features(self, standard: Tensor) -> Tensor:
         return torch.cat([standard, bumps(standard * self.relevance, self.centres)], dim=1)

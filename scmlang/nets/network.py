@@ -107,6 +107,9 @@ class Conditional(Callee, ABC):
         """The standardised inputs, of which there may be none."""
         return self.standardised(side_by_side(values, self.input_types) if values else self.centre)
 
+    def rows_at_once(self) -> int:
+        return _ROWS_AT_ONCE * min(1 + _SMALL_WEIGHTS // sum(each.numel() for each in self.parameters()), 8)
+
     def by_rows(self, work: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """Of each row of the inputs, whatever their leading axes, as float64."""
         rows = inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
@@ -116,7 +119,7 @@ class Conditional(Callee, ABC):
         if needs_gradient or not rows.is_cpu or not len(rows):
             outputs = work(rows)
         else:
-            size = _ROWS_AT_ONCE * min(1 + _SMALL_WEIGHTS // sum(each.numel() for each in self.parameters()), 8)
+            size = self.rows_at_once()
             padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % size))
             outputs = torch.cat([work(part) for part in padded.split(size)])[: len(rows)]
         return outputs.double().reshape(*inputs.shape[:-1], outputs.shape[-1])
