@@ -14,7 +14,7 @@ from scmlang import arguments, asking, concepts, converting
 from scmlang.arguments import Action
 from scmlang.compile.callees import Externs
 from scmlang.compile.modules import Named, ParametricCPD, moved_parameters, starting_parameters
-from scmlang.compile.state import Callees, digest
+from scmlang.compile.state import Callees
 from scmlang.compile.tensors import common_rows, is_per_row, run_on_tensors
 from scmlang.errors import ScmError, unknown
 from scmlang.families.elementwise import lazy
@@ -23,14 +23,13 @@ from scmlang.formats.models import with_numbers
 from scmlang.infer.counterfactuals import Draws
 from scmlang.infer.questions import Answer
 from scmlang.infer.sampling import device_named
-from scmlang.infer.scene import with_values, with_values_in
-from scmlang.infer.simulation import Simulation
+from scmlang.infer.scene import with_values_in
 from scmlang.infer.tally import Effort
 from scmlang.infer.units import Units
 from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Const
 from scmlang.ir.program import Intervention, Program, Variable
-from scmlang.ir.worlds import Worlds
+from scmlang.runnable import Runnable
 from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
 from scmlang.syntax.fragments import Fragments
 
@@ -94,18 +93,9 @@ class ProbabilisticModel(nn.Module):
         """The modules and functions that it calls. After `fit` or from a file, the modules are its own copies."""
         return {name: self.nets[node.key].function for name, node in self.program.externs.items()}
 
-    def _simulation(self, device: torch.device) -> Simulation:
-        """For the networks' current weights."""
-        key = f"{device} ".encode() + digest(self.nets.state_dict().values()) if self.nets else b""
-        if (simulation := self._simulations.get(key)) is None:
-            self._simulations.clear()
-            worlds = Worlds(self.nets.for_engines(self._variables, device))
-            simulation = self._simulations[key] = Simulation(worlds, [worlds.actual])
-        return simulation
-
     @lazy
-    def _simulations(self) -> dict[bytes, Simulation]:
-        return {}
+    def _runnable(self) -> Runnable:
+        return Runnable(self._variables, self.nets, self._fragments, self.program.remarks)
 
     def _tensors(self) -> dict[str, Tensor]:
         return {**self.params, **self._supplied}
@@ -127,7 +117,7 @@ class ProbabilisticModel(nn.Module):
         if rows is None:
             raise ScmError("sample needs the number of rows")
         seed, device = seed_or_fresh(seed), device_named(device)
-        frame = self._simulation(device).frame(rows, seed, self._tensors(), dtype, device)
+        frame = self._runnable.simulation(device).frame(rows, seed, self._tensors(), dtype, device)
         frame.attrs["seed"] = seed
         return frame
 
@@ -411,19 +401,8 @@ class ProbabilisticModel(nn.Module):
         count = None if draws is None else row_count(draws, 1, "the number of draws")
         return table, units, replace(Effort.asked(None, tolerance), units=max(units.count, 1), picks=count or 1), count
 
-    @lazy
-    def _latest(self) -> dict[bytes, asking.Compiled]:
-        return {}
-
     def _compiled(self) -> asking.Compiled:
-        """For the parameters' current values."""
-        shared = {key: tensor for key, tensor in self._tensors().items() if not is_per_row(key)}
-        key = digest([*shared.values(), *self.nets.state_dict().values()])
-        if (compiled := self._latest.get(key)) is None:
-            self._latest.clear()
-            variables = with_values(self.nets.for_engines(self._variables), shared)
-            compiled = self._latest[key] = asking.Compiled(self._fragments, variables, self.program.remarks)
-        return compiled
+        return self._runnable.compiled(self._tensors())
 
     def identify(self, treatment: Any = None, outcome: Any = None, **options: Any) -> Identification:
         """Whether and how data can give an effect. The options are those of `scmlang.identify`."""

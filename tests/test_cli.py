@@ -170,7 +170,13 @@ def test_every_example_runs(path, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("line", "offered"),
-    [("ide", "identify"), ("run models/smoking.scm --do cam", "campaign"), ("explain models/smoking.scm ta", "tar")],
+    [
+        ("ide", "identify"),
+        ("run models/smoking.scm --do cam", "campaign"),
+        ("explain models/smoking.scm ta", "tar"),
+        ("draw models/smoking.scm --paths ta", "tar"),
+        ("disentangle p.csv --method ic", "icrl-sm"),
+    ],
 )
 def test_the_shell_completes_commands_and_a_models_names(cli, monkeypatch, line, offered):
     words = {"_SCMLANG_COMPLETE": "complete_bash", "COMP_WORDS": f"scmlang {line}", "COMP_CWORD": len(line.split())}

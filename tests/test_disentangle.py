@@ -154,3 +154,34 @@ def test_bad_pairs_are_refused():
             disentangle(pairs)
     with pytest.raises(ScmError, match="one for each of the 200"):
         disentangle(data, truth=truth.head(50))
+
+
+def test_a_folders_own_files_are_not_replaced(cli, tmp_path):
+    study(0)[1].to_csv(pairs := tmp_path / "pairs.csv", index=False)
+    (tmp_path / "graph.scm").write_text("mine")
+    assert "a graph.scm of its own" in cli("disentangle", pairs, "-o", tmp_path).err
+    with pytest.raises(ScmError, match="of its own"):
+        disentangle(pairs).save(tmp_path)
+    assert (tmp_path / "graph.scm").read_text() == "mine"
+    assert [cli("disentangle", pairs, "-o", tmp_path / "new").status for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_wild_cells_change_nothing(seed):
+    data = study(seed)[1]
+    clean, wild = disentangle(data), data.copy()
+    for row in range(7, 67):
+        wild.iloc[row, row % 8] = -999
+    found = disentangle(wild)
+    assert found.ancestors == clean.ancestors
+    np.testing.assert_allclose(found.variables[67:], clean.variables[67:], atol=1e-6)
+    assert "60 pairs far from all the others took no part in learning; the first is pair 8." in found.notes
+
+
+def test_encoded_rows_keep_their_ids(cli, tmp_path):
+    data = study(0)[1]
+    disentangle(data).save(tmp_path)
+    data[:3].assign(id=["007", "=a", None], **{"before[0]": [1, None, 2]}).to_csv(tmp_path / "new.csv", index=False)
+    result = cli("encode", tmp_path, tmp_path / "new.csv")
+    assert [line.split(",")[0].strip("\"'") for line in result.out.splitlines()] == ["id", "007", "=a", ""]
+    assert "1 row with an empty cell" in result.err

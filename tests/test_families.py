@@ -9,7 +9,8 @@ import torch
 from scipy import special, stats
 
 import scmlang
-from scmlang.families import FAMILIES, Mixture, Point, Truncated
+from scmlang.families import FAMILIES
+from scmlang.families.composite import Mixture, Point, Truncated
 from scmlang.families.rank import Rank, UniformRank
 from scmlang.ir.signatures import FAMILY_NAMES
 

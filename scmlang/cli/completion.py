@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -17,7 +18,7 @@ def names(*kinds: str) -> Callable[[typer.Context, str], list[str]]:
         from scmlang.formats.models import read_model
 
         with suppress(ScmError):
-            program = read_model(ctx.params.get("model") or next(iter(ctx.args), ""))
+            program = read_model(os.path.expanduser(ctx.params.get("model") or next(iter(ctx.args), "")))
             return [name for kind in kinds for name in getattr(program, kind) if name.startswith(incomplete)]
         return []
 

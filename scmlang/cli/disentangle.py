@@ -60,7 +60,13 @@ def disentangle(
         str | None, typer.Option("--truth", metavar="FILE", help="The true variables of each `before`, for scoring.")
     ] = None,
     method: Annotated[
-        str, typer.Option("--method", metavar="M", help="auto, linear, icrl-sm, ilcm (no switch) or beta-vae.")
+        str,
+        typer.Option(
+            "--method",
+            metavar="M",
+            help="auto, linear, icrl-sm, ilcm (no switch) or beta-vae.",
+            autocompletion=lambda: ["auto", "linear", "icrl-sm", "ilcm", "beta-vae"],
+        ),
     ] = "auto",
     seed: options.Seed = None,
     epochs: options.Epochs = None,
@@ -78,8 +84,8 @@ def disentangle(
     """
     from scmlang.disentangling import front
 
-    if output and os.path.exists(output) and not os.path.isdir(output):
-        raise ScmError(f"{output} is a file, but -o names a folder")
+    if output:
+        front.require_room(output)
     for name in front.OUTPUTS if output else ():
         options.protect_inputs(os.path.join(output or "", name), data, truth)
     with display.stages() as progress:
@@ -120,4 +126,10 @@ def encode(
     from scmlang.formats.writer import write_frame
 
     options.protect_inputs(output, data)
-    write_frame(load_encoder(folder).encode(data), output)
+    encoder = load_encoder(folder)
+    found = encoder.encode(data)
+    write_frame(found, output)
+    if output != "-":
+        print(display.printable(f"wrote {output}: {counted(len(found), 'row')}"), file=sys.stderr)
+    if gaps := int(found[encoder.names[0]].isna().sum()):
+        print(f"{counted(gaps, 'row')} with an empty cell could not be encoded.", file=sys.stderr)

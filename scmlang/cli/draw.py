@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from scmlang.cli import options
+from scmlang.cli import completion, options
 from scmlang.errors import ScmError
 
 
@@ -24,7 +24,12 @@ def draw(
     ] = False,
     paths: Annotated[
         tuple[str, str] | None,
-        typer.Option("--paths", metavar="TREATMENT OUTCOME", help="Show the causal paths, and the biasing ones."),
+        typer.Option(
+            "--paths",
+            metavar="TREATMENT OUTCOME",
+            help="Show the causal paths, and the biasing ones.",
+            autocompletion=completion.names("variables"),
+        ),
     ] = None,
     adjust: options.Adjust = None,
     output: Annotated[

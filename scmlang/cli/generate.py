@@ -25,7 +25,12 @@ def generate(
         int | None, typer.Option(metavar="N", help="Instead, hidden variables that are seen only through a mixing.")
     ] = None,
     mixing: Annotated[
-        str | None, typer.Option(metavar="KIND", help="rotation (the default), linear or nonlinear.")
+        str | None,
+        typer.Option(
+            metavar="KIND",
+            help="rotation (the default), linear or nonlinear.",
+            autocompletion=lambda: ["rotation", "linear", "nonlinear"],
+        ),
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="S", help="Fresh unless given.")] = None,
     output: Annotated[

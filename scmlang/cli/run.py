@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from scmlang.cli import display, options, reports
-from scmlang.errors import ScmError
+from scmlang.cli import completion, display, options, reports
+from scmlang.errors import ScmError, counted
+from scmlang.files import extension
 from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
 
 
@@ -16,7 +17,12 @@ def run(
     do: options.Do = None,
     observed: Annotated[
         list[str] | None,
-        typer.Option("--observed", metavar="C", help="A fact about the actual world: y=1, 'x > 2'. Repeatable."),
+        typer.Option(
+            "--observed",
+            metavar="C",
+            help="A fact about the actual world: y=1, 'x > 2'. Repeatable.",
+            autocompletion=completion.names("variables"),
+        ),
     ] = None,
     data: options.Data = None,
     given: options.Given = None,
@@ -65,8 +71,10 @@ def run(
         )
     if device and (data or observed):
         raise ScmError("--device is for plain simulation; with --observed or --data, the work is done on the CPU")
-    if scheduler and (not output or output == "-" or observed or plot or device):
-        raise ScmError("--scheduler writes rows to the folder of -o, and takes no --observed, --plot or --device")
+    if scheduler and (observed or plot or device):
+        raise ScmError("--scheduler takes no --observed, --plot or --device")
+    if scheduler and (not output or output == "-" or extension(output) in (".csv", ".tsv")):
+        raise ScmError("--scheduler writes a folder of Parquet files; name it with -o, as in `-o rows`")
     draws = None if draws is None else row_count(draws, 1, "the number of draws")
     rows = None if rows is None else row_count(rows, least=1)
     program = options.read(model, set_)
@@ -91,7 +99,8 @@ def run(
         written = job.on_cluster(scheduler, source, output, draws)
         if as_json:
             display.print_json(written._asdict() | {"folder": output}, sys.stdout)
-        print(f"wrote {output}: {written.rows:,} rows in {written.parts:,} parts, seed {written.seed}", file=sys.stderr)
+        extent = f"{counted(written.rows, 'row')} in {counted(written.parts, 'part')}"
+        print(f"wrote {output}: {extent}, seed {written.seed}", file=sys.stderr)
         return
     if source:
         result = job.on_data(source, output, draws)

@@ -17,7 +17,7 @@ from scmlang.ir import build
 from scmlang.ir.fold import fold
 from scmlang.ir.nodes import Const, Expr, Learned, Supplied
 from scmlang.ir.printer import show_variable
-from scmlang.ir.program import Variables, ancestry, depth_first, parents
+from scmlang.ir.program import Variable, Variables, ancestry, depth_first, parents
 from scmlang.ir.tabulate import tabulate
 from scmlang.nets import Callee
 
@@ -121,12 +121,14 @@ class ParametricCPD(nn.Module):
 
 def moved_parameters(variables: Variables, params: Mapping[str, Tensor]) -> dict[str, Const]:
     """The values of those that are no longer where they started."""
-    start, moved = starting_parameters(variables), {}
-    for name, param in params.items():
-        value, type_ = param.detach().cpu().double(), variables[name].type
-        numbers = value.flatten().tolist()
-        if not all(map(type_.admits, numbers)):
-            raise ScmError(f"the param `{name}` must be {type_.meaning}, but it is {value.tolist()}")
-        if not torch.equal(value, start[name]):
-            moved[name] = build.array(numbers, tuple(value.shape))
-    return moved
+    start = starting_parameters(variables)
+    current = {name: as_constant(variables[name], param) for name, param in params.items()}
+    return {name: each for name, each in current.items() if list(each.values) != start[name].flatten().tolist()}
+
+
+def as_constant(variable: Variable, tensor: Tensor) -> Const:
+    numbers = tensor.detach().double().flatten().tolist()
+    if not all(map(variable.type.admits, numbers)):
+        what = "the param " * (variable.role == "param")
+        raise ScmError(f"{what}`{variable.name}` must be {variable.type.meaning}, but it is {tensor.tolist()}")
+    return build.array(numbers, variable.type.shape)

@@ -49,9 +49,14 @@ class Encoder(nn.Module):
         return found.masked_fill(rows.flatten(1).isnan().any(1, keepdim=True), torch.nan)
 
     def encode(self, data: Any) -> pd.DataFrame:
-        """The variables of each row of an array, or of a table with the columns `before[0]` and so on."""
-        rows, index = read_rows(data, self.shape)
-        return pd.DataFrame(self.variables(rows).numpy(), index, self.names)
+        """The variables of each row of an array, or of a table with the columns `before[0]` and so on.
+
+        A table's other columns come first, but for arrays and `target`.
+        """
+        rows, others = read_rows(data, self.shape)
+        found = pd.DataFrame(self.variables(rows).numpy(), others.index, self.names)
+        others = others.drop(columns=self.names, errors="ignore")
+        return pd.concat([others, found], axis=1) if others.shape[1] else found
 
     def save(self, path: PathLike) -> None:
         layout = {"kind": "encoder", "method": self.kind, "shape": self.shape, "names": self.names, "own": self.is_own}
@@ -63,6 +68,8 @@ class Encoder(nn.Module):
 def load_encoder(path: PathLike, *, encoder: nn.Module | None = None, decoder: nn.Module | None = None) -> Encoder:
     """From the folder that `disentangle` wrote, or its weights file. Modules of your own are given again."""
     path = Path(path) / FILE if Path(path).is_dir() else Path(path)
+    if not path.exists():
+        raise ScmError(f"there is no {path}; `disentangle -o` writes one")
     try:
         ((id_, net),) = weights.read_nets(path).items()
         layout = json.loads(net.layout)

@@ -18,7 +18,7 @@ from scmlang.disentangling.networks import Coder, Rigid
 from scmlang.disentangling.pairs import Pairs, read_pairs, read_truth
 from scmlang.disentangling.scores import Scores, dci
 from scmlang.disentangling.triangle import Triangle, triangle
-from scmlang.errors import ScmError
+from scmlang.errors import ScmError, counted
 from scmlang.files import PathLike
 from scmlang.formats.writer import write_frame
 from scmlang.infer.parallel import between_pools, on_all_cores
@@ -43,6 +43,15 @@ _TIGHT, _LOOSE = 0.01, 0.1
 _STEPS, _RATE, _BATCH = 3000, 3e-3, 256
 _WARM_UP = 0.2
 _LARGE = 200_000
+
+
+def require_room(folder: PathLike) -> None:
+    """Only what an earlier `save` wrote may be replaced."""
+    if Path(folder).exists() and not Path(folder).is_dir():
+        raise ScmError(f"{folder} is a file, not a folder")
+    present = [name for name in OUTPUTS if (Path(folder) / name).exists()]
+    if present and FILE not in present:
+        raise ScmError(f"{folder} has a {present[0]} of its own, which would be replaced; choose another folder")
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,6 +83,7 @@ class Disentanglement:
 
     def save(self, folder: PathLike) -> None:
         """Write the variables, their graph of ancestors, the picture and the encoder."""
+        require_room(folder)
         table, graph, picture, weights = (Path(folder) / name for name in OUTPUTS)
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -90,7 +100,8 @@ class Disentanglement:
         self.plot(picture)
 
     def __repr__(self) -> str:
-        lines = [f"{len(self.ancestors)} variables, by {_ABOUT[self.method]}; the largest leak is {self.leak:.1%}."]
+        count = counted(len(self.ancestors), "variable")
+        lines = [f"{count}, by {_ABOUT[self.method]}; the largest leak is {self.leak:.1%}."]
         lines += [f"  {name}" + f", from {', '.join(own)}" * bool(own) for name, own in self.ancestors.items()]
         if self.scores:
             lines.append("DCI disentanglement {:.3f}, completeness {:.3f}.".format(*self.scores[:2]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from scmlang.ir.types import REAL, labelled
 _COMPONENT = re.compile(r"\s*(.+?)\s*\[(\d{1,7})\]\s*")
 _LEAST_PAIRS = 20
 _MOST_TARGETS = 64
+_FAR = 15
 
 
 class Pairs(NamedTuple):
@@ -110,6 +112,12 @@ def read_pairs(data: Any) -> Given:
         not usable.all()
     )
     kept = usable & torch.isin(codes, torch.tensor(moving))
+    if len(strays := _strays((before, after), [(kept & (codes == at)).nonzero()[:, 0] for at in moving])):
+        kept[strays] = False
+        notes.append(
+            f"{counted(len(strays), 'pair')} far from all the others took no part in learning; "
+            f"the first is pair {int(strays[0]) + 1:,}."
+        )
     pairs = Pairs(
         before[kept],
         after[kept],
@@ -118,6 +126,17 @@ def read_pairs(data: Any) -> Given:
     )
     _require_enough(pairs)
     return Given(pairs, before, cells.index, notes)
+
+
+def _strays(sides: Sequence[Tensor], groups: Sequence[Tensor]) -> Tensor:
+    """Pairs such as those with a code for a missing value, one of which would outweigh the rest of its target's."""
+    found = [torch.zeros(0, dtype=torch.long)]
+    for side, group in itertools.product(sides, groups):
+        rows = side[group].flatten(1)
+        distances = (rows - rows[:: len(rows) // 512 + 1].median(0).values).norm(dim=1)
+        if usual := distances.kthvalue(max(int(0.9 * len(rows)), 1)).values:
+            found.append(group[distances > _FAR * usual])
+    return torch.cat(found).unique()
 
 
 def _require_enough(pairs: Pairs) -> None:
@@ -133,11 +152,12 @@ def _require_enough(pairs: Pairs) -> None:
             )
 
 
-def read_rows(data: Any, shape: Sequence[int]) -> tuple[Tensor, Any]:
-    """Observations to be encoded, and their index: the columns `before[0]` and so on, or another array's."""
+def read_rows(data: Any, shape: Sequence[int]) -> tuple[Tensor, pd.DataFrame]:
+    """Observations to be encoded, from `before[0]` and so on or another array; and what else names the rows."""
     size = int(np.prod(shape))
     if isinstance(data, Tensor | np.ndarray | list):
-        rows, index = _tensor(data, "the rows"), None
+        rows = _tensor(data, "the rows")
+        others = pd.DataFrame(index=range(len(rows)))
     else:
         fitting = [name for name, width in _widths(data).items() if width == size]
         if len(fitting) != 1 and "before" not in fitting:
@@ -145,10 +165,11 @@ def read_rows(data: Any, shape: Sequence[int]) -> tuple[Tensor, Any]:
                 f"the rows need the columns before[0] to before[{size - 1}], or one other array of that size"
             )
         (rows,), frame = _arrays(data, {"before" if "before" in fitting else fitting[0]: size})
-        index = frame.index
+        names = (str(name).strip().casefold() for name in frame)
+        others = frame.loc[:, [name != "target" and not _COMPONENT.fullmatch(name) for name in names]]
     if rows.shape[1:].numel() != size:
         raise ScmError(f"the encoder takes rows of {size} numbers, not of {rows.shape[1:].numel()}")
-    return rows.reshape(-1, *shape), index
+    return rows.reshape(-1, *shape), others
 
 
 def read_truth(data: Any, rows: int) -> pd.DataFrame:

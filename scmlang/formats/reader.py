@@ -9,6 +9,7 @@ import io
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,8 @@ def read_table(path: PathLike, knows: Knows, names: Sequence[str] | None = None)
     With neither, the file is a grid of numbers, and its first full row comes as the header.
     """
     extension = files.extension(path)
-    read = _parquet if extension == ".parquet" else _workbook if extension in _WORKBOOKS else _text
+    is_parquet = extension == ".parquet" or Path(path).is_dir()
+    read = _parquet if is_parquet else _workbook if extension in _WORKBOOKS else _text
 
     def pieces() -> Iterator[Any]:
         try:
@@ -165,16 +167,23 @@ def _text_pieces(
 def _parquet(path: PathLike, knows: Knows, names: Sequence[str] | None) -> RawTable:
     from pyarrow import parquet
 
-    file = parquet.ParquetFile(pa.OSFile(str(path)))
-    if names and len(names) != len(file.schema_arrow):
-        raise ScmError(f"{path} has {len(file.schema_arrow)} columns, but {len(names)} are named")
+    parts = sorted(Path(path).glob("*.parquet")) if Path(path).is_dir() else [Path(path)]
+    if not parts:
+        raise ScmError(f"{path} is a folder with no Parquet files")
+    with pa.OSFile(str(parts[0])) as first:
+        headers = parquet.read_schema(first).names
+    if names and len(names) != len(headers):
+        raise ScmError(f"{path} has {len(headers)} columns, but {len(names)} are named")
 
     def pieces() -> Iterator[Piece]:
-        with file:
-            for batch in file.iter_batches(_PIECE_ROWS):
-                yield Piece(batch.columns, np.zeros(len(batch), int))
+        for part in parts:
+            with pa.OSFile(str(part)) as source, parquet.ParquetFile(source) as file:
+                if file.schema_arrow.names != headers:
+                    raise ScmError(f"{part} and {parts[0]} have different columns")
+                for batch in file.iter_batches(_PIECE_ROWS):
+                    yield Piece(batch.columns, np.zeros(len(batch), int))
 
-    return RawTable(list(names or file.schema_arrow.names), pieces(), has_lines=False)
+    return RawTable(list(names or headers), pieces(), has_lines=False)
 
 
 def _workbook(path: PathLike, knows: Knows, names: Sequence[str] | None) -> RawTable:

@@ -8,9 +8,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from scmlang.compile.callees import Externs, bound, frozen, stored_nets
-from scmlang.compile.modules import starting_parameters
+from scmlang.compile.modules import as_constant, starting_parameters
 from scmlang.compile.tensors import is_per_row
-from scmlang.errors import ScmError
 from scmlang.infer.abduction import NeedsWholeRows
 from scmlang.infer.columns import Array
 from scmlang.infer.network import Fact, Network, Observation
@@ -39,11 +38,9 @@ def with_values(variables: Variables, values: Mapping[str, Tensor]) -> Variables
     for name, variable in variables.items():
         body = variable.body
         if isinstance(body, Learned | Supplied) and body.key in values and not is_per_row(body.key):
-            numbers = values[body.key].detach().double().flatten().tolist()
-            if not all(map(variable.type.admits, numbers)):
-                raise ScmError(f"`{name}` must be {variable.type.meaning}, but it is {values[body.key].tolist()}")
+            value = replace(as_constant(variable, values[body.key]), type=variable.type)
             role = "const" if variable.constant else variable.role
-            changed[name] = replace(variable, role=role, body=Const(variable.type, (), tuple(numbers)))
+            changed[name] = replace(variable, role=role, body=value)
     return {**variables, **changed} if changed else variables
 
 

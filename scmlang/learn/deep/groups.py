@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from scmlang.compile.callees import bound_body, fresh_modules
 from scmlang.compile.evaluator import Evaluator
@@ -32,7 +32,7 @@ from scmlang.learn.estimation import Settings
 from scmlang.learn.gaps.pattern import any_of
 from scmlang.learn.observations import Observations, evenly, generator, reals, zeros
 from scmlang.learn.structure import joined
-from scmlang.learn.training import Epoch, train
+from scmlang.learn.training import Epoch, Loss, train
 from scmlang.nets import Callee
 from scmlang.nets.blank import Blank, blanks_in
 from scmlang.nets.drawing import Drawing
@@ -193,11 +193,30 @@ class Group:
             for each in variables
         ]
         objective = DeepObjective(steps, {name: self._given(name, device) for name in self.columns}, self.params)
+        moving = {each: self._pace(module) for module in modules for each in module.parameters() if each.requires_grad}
+        is_large = sum(each.numel() for each in moving) > _LARGE
+        with contextlib.ExitStack() as stack:
+            if alone and (is_large or self.has_externs):
+                stack.enter_context(parallel.on_all_cores())
+            if self.has_externs:
+                # Dropout draws from the caller's own generator.
+                stack.enter_context(torch.random.fork_rng([device] * (device.type == "cuda")))
+                torch.default_generator.manual_seed(settings.seed % 2**63)
+            if moving:
+                self._run_stages(self._loss(objective, outcomes, device), moving)
+        self._set_mode(training=False)
+        self._require_possible(objective, self.rows.to(device))
+        return self
+
+    @property
+    def _drawings(self) -> list[Drawing]:
+        return [each for each in self.modules.values() if isinstance(each, Drawing)]
+
+    def _loss(self, objective: DeepObjective, outcomes: Sequence[Outcome], device: torch.device) -> Loss:
+        settings, drawings = self.settings, self._drawings
         weights, rows = self.data.weights, self.rows.to(device)
         weights = None if weights is None else (weights / weights.mean()).to(device)
         outcomes = [each._replace(values=each.values.to(device)) for each in outcomes if each.variable in self.names]
-
-        drawings = [each for each in modules if isinstance(each, Drawing)]
 
         def loss(batch: Tensor, progress: float | None) -> Tensor:
             own, is_training = rows[batch.to(device)], progress is not None
@@ -209,55 +228,47 @@ class Group:
             penalty = sum(each.penalty() for each in drawings if is_training) / len(rows)
             return (losses.mean() if weights is None else losses @ weights[own] / len(own)) + penalty
 
-        moving = {each: self._pace(module) for module in modules for each in module.parameters() if each.requires_grad}
-        is_large = sum(each.numel() for each in moving) > _LARGE
+        return loss
+
+    def _run_stages(self, loss: Loss, moving: dict[nn.Parameter, float]) -> None:
+        settings, modules = self.settings, self.modules.values()
         trains_externs = any(
             isinstance(each, Extern) and not moving.keys().isdisjoint(each.parameters()) for each in modules
         )
         title = ", ".join(self.names[:3])
-        with contextlib.ExitStack() as stack:
-            if alone and (is_large or self.has_externs):
-                stack.enter_context(parallel.on_all_cores())
-            if self.has_externs:
-                # Dropout draws from the caller's own generator.
-                stack.enter_context(torch.random.fork_rng([device] * (device.type == "cuda")))
-                torch.default_generator.manual_seed(settings.seed % 2**63)
-            stages, epochs = _stages(modules), settings.training.epochs
-            for turn, stage in enumerate(stages if moving else ()):
-                own_epochs = epochs and epochs * stage.steps / sum(each.steps for each in stages)
-                for flow in (each for each in modules if isinstance(each, Flow)):
-                    flow.is_bent = stage.is_bent
-                earlier = min((each.validation for each in self.history), default=math.nan)
-                history = train(
-                    loss,
-                    moving,
-                    torch.arange(len(rows)),
-                    replace(settings.training, epochs=own_epochs),
-                    self.random,
-                    steps=stage.steps,
-                    rate=stage.rate,
-                    warm_up=max((each.warm_up for each in drawings), default=0),
-                    also_kept=[each for module in modules if isinstance(module, Extern) for each in module.buffers()],
-                    to_beat=math.inf if math.isnan(earlier) else earlier - _WORTH_SPLINES,
-                    report=lambda share: settings.progress(f"training {title}", round(100 * share), 100),
-                ).history
-                start = self.history[-1].epoch if self.history else 0
-                self.history += [each._replace(epoch=start + each.epoch) for each in history]
-                is_last, gain = turn == len(stages) - 1, earlier - min(each.validation for each in history)
-                if (
-                    is_last
-                    and trains_externs
-                    and not epochs
-                    and history[-1].validation < math.inf
-                    and not gain < _WORTH_MORE
-                ):
-                    # Nothing scales an extern's weights, which may have far to go, so it goes on in longer strides.
-                    if turn > _MOST_STAGES:
-                        raise Unanswerable(f"the training of {title} did not converge; give it more `epochs`")
-                    stages.append(stage._replace(rate=2 * stage.rate))
-        self._set_mode(training=False)
-        self._require_possible(objective, rows)
-        return self
+        stages, epochs = _stages(modules), settings.training.epochs
+        for turn, stage in enumerate(stages):
+            own_epochs = epochs and epochs * stage.steps / sum(each.steps for each in stages)
+            for flow in (each for each in modules if isinstance(each, Flow)):
+                flow.is_bent = stage.is_bent
+            earlier = min((each.validation for each in self.history), default=math.nan)
+            history = train(
+                loss,
+                moving,
+                torch.arange(len(self.rows)),
+                replace(settings.training, epochs=own_epochs),
+                self.random,
+                steps=stage.steps,
+                rate=stage.rate,
+                warm_up=max((each.warm_up for each in self._drawings), default=0),
+                also_kept=[each for module in modules if isinstance(module, Extern) for each in module.buffers()],
+                to_beat=math.inf if math.isnan(earlier) else earlier - _WORTH_SPLINES,
+                report=lambda share: settings.progress(f"training {title}", round(100 * share), 100),
+            ).history
+            start = self.history[-1].epoch if self.history else 0
+            self.history += [each._replace(epoch=start + each.epoch) for each in history]
+            is_last, gain = turn == len(stages) - 1, earlier - min(each.validation for each in history)
+            if (
+                is_last
+                and trains_externs
+                and not epochs
+                and history[-1].validation < math.inf
+                and not gain < _WORTH_MORE
+            ):
+                # Nothing scales an extern's weights, which may have far to go, so it goes on in longer strides.
+                if turn > _MOST_STAGES:
+                    raise Unanswerable(f"the training of {title} did not converge; give it more `epochs`")
+                stages.append(stage._replace(rate=2 * stage.rate))
 
     @staticmethod
     def _pace(module: Callee) -> float:
