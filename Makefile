@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-peers
 BIN = $(VENV)/bin
 
-.PHONY: run test lint install
+.PHONY: run test lint install benchmarks
 
 run: install
 	$(BIN)/scmlang run models/smoking.scm --do smoking=0
@@ -17,6 +18,19 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 install: $(VENV)/.installed
+
+benchmarks: $(PEERS)/.installed
+	$(PEERS)/bin/python benchmarks/run.py $(if $(NETWORKS),--networks $(NETWORKS))
+	$(PEERS)/bin/python benchmarks/identifying.py times
+	$(PEERS)/bin/python benchmarks/converting.py $(NETWORKS)
+	$(PEERS)/bin/python benchmarks/explaining.py kinds
+	$(PEERS)/bin/python benchmarks/deep.py $(if $(IHDP),--ihdp $(IHDP))
+	$(PEERS)/bin/python benchmarks/disentangling.py
+
+$(PEERS)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --disable-pip-version-check torch==2.13.0 -e '.[peers]'
+	@touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "scmlang needs Python 3.11 or later: try make PYTHON=python3.12")'

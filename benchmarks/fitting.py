@@ -25,10 +25,7 @@ NOISES = ["Normal(0, 0.5)", "Laplace(0, 0.4)", "Uniform(-0.8, 0.8)", "Normal(0, 
 
 def linear_fit(networks: Path | None) -> Iterator[Row]:
     linear = Linear()
-    blanks = (
-        f"{name} ~ Normal({f'linear({chr(44).join(own)})' if own else '?'}, ?)" for name, own in linear.weights.items()
-    )
-    model = scmlang.loads("\n".join(blanks))
+    model = linear.with_blanks()
     for rows in (1_000_000, 1000):
         data = linear.scmlang().sample(rows, seed=0)
         peers = {"DoWhy": lambda data=data: linear.dowhy(data), "pgmpy": lambda data=data: linear.pgmpy().fit(data)}

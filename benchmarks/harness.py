@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 Job = Callable[[], object]
-PATIENCE = 3.0
+PATIENCE, SHORTEST_RUN = 3.0, 0.05
 
 
 class Row(NamedTuple):
@@ -28,14 +28,17 @@ def shown(seconds: float) -> str:
 
 
 def best_time(job: Job) -> float:
-    """The best of up to 7 runs, stopping once they have taken 3 seconds."""
+    """The best of up to 7 runs, stopping once they have taken 3 seconds. A quick job's run is the mean of a loop."""
     times: list[float] = []
     while len(times) < 7 and sum(times) < PATIENCE:
         gc.collect()
-        start = time.perf_counter()
-        result = job()
-        times.append(time.perf_counter() - start)
-        del result
+        spent, calls = 0.0, 0
+        while spent < SHORTEST_RUN:
+            start = time.perf_counter()
+            result = job()
+            spent, calls = spent + time.perf_counter() - start, calls + 1
+            del result
+        times.append(spent / calls)
     return min(times)
 
 

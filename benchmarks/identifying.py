@@ -15,7 +15,7 @@ from harness import Job, best_time, shown
 
 import scmlang
 
-PATIENCE = 60
+PATIENCE = 30
 
 
 def layered(size: int, seed: int, latents: int = 0) -> tuple[nx.DiGraph, str, str]:

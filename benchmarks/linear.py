@@ -32,6 +32,10 @@ class Linear:
         means = {name: "".join(f" + {w} * {parent}" for parent, w in own.items()) for name, own in self.weights.items()}
         return scmlang.loads("\n".join(f"{name} ~ Normal(0.5{mean}, 1)" for name, mean in means.items()))
 
+    def with_blanks(self) -> scmlang.ProbabilisticModel:
+        means = {name: f"linear({', '.join(own)})" if own else "?" for name, own in self.weights.items()}
+        return scmlang.loads("\n".join(f"{name} ~ Normal({mean}, ?)" for name, mean in means.items()))
+
     def pgmpy(self) -> LinearGaussianBayesianNetwork:
         network = LinearGaussianBayesianNetwork(list(self.graph.edges))
         network.add_cpds(

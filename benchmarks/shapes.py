@@ -56,7 +56,7 @@ def files(networks: Path | None) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         model, rows, out = (f"{folder}/{name}" for name in ("model.scm", "rows.csv", "out.csv"))
         Linear().scmlang().save(model)
-        count = 3 * ROWS
+        count = ROWS
         yield compare(
             f"`run -o`: {count:,} rows of 50 columns to CSV, whole process",
             process("-m", "scmlang", "run", model, "-n", count, "-o", rows),
@@ -82,7 +82,7 @@ def growth(networks: Path | None) -> Iterator[Row]:
     def jobs(size: int, rows: int) -> dict[str, float]:
         model = Linear(size).scmlang()
         text, data = model.program.source.text, model.sample(rows, seed=0)
-        blank = scmlang.load(scmlang.convert(model, "matrix"))
+        blank = Linear(size).with_blanks()
         works = {
             "Reading": lambda: scmlang.loads(text),
             "Sampling": lambda: model.sample(rows),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,15 +48,20 @@ class NoiseStreams:
         return UniformRank(top.double().mul_(2.0**-53).reshape(shape), offset)
 
     def made_together(self, noises: Sequence[Noise]) -> dict[Noise, Rank]:
-        """Normal noises of a few units, in one pass: apart, their cost is nearly all in the calls."""
+        """The noises of a few units, in one pass: apart, their cost is nearly all in the calls."""
+        made: dict[Noise, Rank] = {}
         if not self.with_numpy or len(self.batch) != 1 or not 0 < self.batch[0] <= _FEW_UNITS:
-            return {}
-        chosen = [each for each in noises if each.normal and not each.type.shape][: _MADE_TOGETHER // self.batch[0]]
-        if not chosen:
-            return {}
-        pairs = _normal_pairs(np.concatenate([self._shared_words(each) for each in chosen]))
-        scores = pairs.reshape(len(chosen), -1)[:, self.first_row % 2 :][:, : self.batch[0]]
-        return {each: Rank(torch.from_numpy(row), self.first_row) for each, row in zip(chosen, scores, strict=True)}
+            return made
+        single = [each for each in noises[: _MADE_TOGETHER // self.batch[0]] if not each.type.shape]
+        kinds: list[tuple[list[Noise], Callable[[Any], Any], type[Rank]]] = [
+            ([each for each in single if each.normal], _normal_pairs, Rank),
+            ([each for each in single if each.coarse and not each.normal], _halves, WordRank),
+        ]
+        for chosen, transform, kind in (each for each in kinds if each[0]):
+            pairs = transform(np.concatenate([self._shared_words(each) for each in chosen]))
+            rows = pairs.reshape(len(chosen), -1)[:, self.first_row % 2 :][:, : self.batch[0]]
+            made.update(zip(chosen, (kind(torch.from_numpy(row), self.first_row) for row in rows), strict=True))
+        return made
 
     def _shared_words(self, noise: Noise) -> Any:
         """One word of the stream serves two units."""
