@@ -56,7 +56,7 @@ def files(networks: Path | None) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         model, rows, out = (f"{folder}/{name}" for name in ("model.scm", "rows.csv", "out.csv"))
         Linear().scmlang().save(model)
-        count = ROWS
+        count = 3 * ROWS
         yield compare(
             f"`run -o`: {count:,} rows of 50 columns to CSV, whole process",
             process("-m", "scmlang", "run", model, "-n", count, "-o", rows),

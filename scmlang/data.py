@@ -86,7 +86,7 @@ class DataFile:
     def batches(self) -> Iterator[Batch]:
         place = {name: at for at, name in self.known.items()}
         reader, first, types = self.cells, 0, self.schema.types
-        for cells, lines in self._pieces:
+        for cells, lines in parallel.one_ahead(self._pieces):
             label = functools.partial(_place, str(self.path), first, lines if self.table.has_lines else None)
             own = {name: cells[place[name]] for name in self.evidence}
             reader.look_over(column for name, column in own.items() if types[name].kind != "label")

@@ -98,6 +98,15 @@ def in_order(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Re
         pool.shutdown(cancel_futures=True)
 
 
+def one_ahead(items: Iterator[Result]) -> Generator[Result, None, None]:
+    """Each item is made on another thread, while the one before it is in use. None ends them."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+
 @contextmanager
 def on_all_cores() -> Iterator[None]:
     """Between pools, for one job that is large enough to be worth splitting."""
