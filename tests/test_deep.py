@@ -222,3 +222,18 @@ def test_a_child_that_pins_its_missing_parent_keeps_its_slope_and_spread(mechani
     assert fitted.query("Var(y | do(x = 1))").value ** 0.5 == pytest.approx(0.3, abs=0.08)
     with pytest.raises(Unanswerable, match="missing cells of `x`"):
         scmlang.loads("x ~ Normal(0, 1)\ny = mlp(x, Normal(0, 1))").fit(rows)
+
+
+@pytest.mark.parametrize("mechanism", ["~ Flow(x)", "~ VAE(x)", "= mlp(x, Normal(0, 1))"])
+def test_a_constant_column_gets_no_noise(mechanism):
+    data = pd.DataFrame({"x": np.linspace(0, 1, 100), "y": [3.0] * 99 + [None]})
+    with pytest.raises(ModelError, match="`y` is 3 in every row"):
+        scmlang.loads(f"x ~ Normal(0, 1)\ny {mechanism}").fit(data)
+
+
+def test_a_positive_implicit_mechanism_must_keep_to_its_range():
+    data = scmlang.loads("x ~ Normal(0, 1)\ny ~ LogNormal(x, 1)").sample(300, seed=0)
+    with pytest.raises(ModelError, match="put the network in `exp`"):
+        scmlang.loads("x ~ Normal(0, 1)\ny: positive = mlp(x, Normal(0, 1))").fit(data)
+    fitted = scmlang.loads("x ~ Normal(0, 1)\ny: positive = exp(mlp(x, Normal(0, 1)))").fit(data, epochs=100)
+    assert np.log(fitted.sample(5000, seed=0)["y"]).std() == pytest.approx(2**0.5, rel=0.25)

@@ -102,6 +102,8 @@ def read_pairs(data: Any) -> Given:
     codes = torch.tensor(label_codes(cells, Variable("target", "endogenous", labelled(labels), None)))
     moves = (after - before).flatten(1).abs().amax(1)
     usable = (moves + codes).isfinite()
+    if not usable.any():
+        raise ScmError("every pair has an empty cell, so there is none to learn from")
     moving = [at for at in range(len(labels)) if (moves[usable & (codes == at)] > 0).any()]
     notes = [
         f"Nothing changes under the target {labels[at]}, so it has no variable."

@@ -15,12 +15,12 @@ from scmlang.compile.callees import bound_body, fresh_modules
 from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.modules import starting_parameters
 from scmlang.compile.operations import as_number
-from scmlang.errors import EvidenceError, Unanswerable
+from scmlang.errors import EvidenceError, ModelError, Unanswerable
 from scmlang.infer import parallel
 from scmlang.infer.sampling import device_named
 from scmlang.ir import build
 from scmlang.ir.fold import fold
-from scmlang.ir.nodes import Const, Expr, Learned, Net, Noise, Ref, walk
+from scmlang.ir.nodes import Const, Expr, Learned, Net, Noise, Ref, Sum, noises, walk
 from scmlang.ir.program import Variable, Variables, ancestry
 from scmlang.ir.tabulate import tabulate
 from scmlang.ir.types import columns
@@ -76,6 +76,20 @@ def _stages(modules: Collection[Callee]) -> list[_Stage]:
         return [_Stage(1600, 0.01, is_bent=False), _Stage(800, 0.005)]
     # With no parents, the column's own mean and spread are where the first stage would end.
     return [_Stage(600, 0.02, is_bent=False)] * bool(flows[0].inputs) + [_Stage(400, 0.008)]
+
+
+def _require_learnable(variable: Variable, step: Step, column: Tensor | None) -> None:
+    body = variable.body
+    if not (body and variable.noises and variable.type.kind in ("real", "positive")) or step.likelihood:
+        return
+    terms = body.args if isinstance(body, Sum) else [body]
+    is_free = step.drawing or any(isinstance(each, Net) and each.kind != "extern" and noises(each) for each in terms)
+    if is_free and step.is_implicit and variable.type.kind == "positive":
+        message = f"`{variable.title}` is positive, but its network can give any number"
+        raise ModelError.at(variable.span, message, "put the network in `exp` or `softplus`")
+    if is_free and column is not None and len(seen := column[~column.isnan()]) and (seen == seen[0]).all():
+        message = f"`{variable.title}` is {float(seen[0]):g} in every row, so it has no noise to fit"
+        raise ModelError.at(variable.span, message, "write it as an equation with `=`")
 
 
 class Group:
@@ -192,6 +206,8 @@ class Group:
             )
             for each in variables
         ]
+        for variable, step in zip(variables, steps, strict=True):
+            _require_learnable(variable, step, self.columns.get(step.name))
         objective = DeepObjective(steps, {name: self._given(name, device) for name in self.columns}, self.params)
         moving = {each: self._pace(module) for module in modules for each in module.parameters() if each.requires_grad}
         is_large = sum(each.numel() for each in moving) > _LARGE
