@@ -236,4 +236,5 @@ def test_a_positive_implicit_mechanism_must_keep_to_its_range():
     with pytest.raises(ModelError, match="put the network in `exp`"):
         scmlang.loads("x ~ Normal(0, 1)\ny: positive = mlp(x, Normal(0, 1))").fit(data)
     fitted = scmlang.loads("x ~ Normal(0, 1)\ny: positive = exp(mlp(x, Normal(0, 1)))").fit(data, epochs=100)
-    assert np.log(fitted.sample(5000, seed=0)["y"]).std() == pytest.approx(2**0.5, rel=0.25)
+    quartiles = fitted.sample(5000, seed=0)["y"].quantile([0.5, 0.75])
+    np.testing.assert_allclose(quartiles, data["y"].quantile([0.5, 0.75]), rtol=0.25)
