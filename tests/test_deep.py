@@ -232,9 +232,10 @@ def test_a_constant_column_gets_no_noise(mechanism):
 
 
 def test_a_positive_implicit_mechanism_must_keep_to_its_range():
-    data = scmlang.loads("x ~ Normal(0, 1)\ny ~ LogNormal(x, 1)").sample(300, seed=0)
+    data = scmlang.loads("x ~ Normal(0, 1)\ny ~ LogNormal(x, 1)").sample(2000, seed=0)
     with pytest.raises(ModelError, match="put the network in `exp`"):
         scmlang.loads("x ~ Normal(0, 1)\ny: positive = mlp(x, Normal(0, 1))").fit(data)
-    fitted = scmlang.loads("x ~ Normal(0, 1)\ny: positive = exp(mlp(x, Normal(0, 1)))").fit(data, epochs=100)
-    quartiles = fitted.sample(5000, seed=0)["y"].quantile([0.5, 0.75])
-    np.testing.assert_allclose(quartiles, data["y"].quantile([0.5, 0.75]), rtol=0.25)
+    fitted = scmlang.loads("x ~ Normal(0, 1)\ny: positive = exp(mlp(x, Normal(0, 1)))").fit(data)
+    shares = [0.1, 0.5, 0.9]
+    found = fitted.sample(20_000, seed=0)["y"].quantile(shares)
+    np.testing.assert_allclose(found, stats.lognorm(2**0.5).ppf(shares), rtol=0.15)

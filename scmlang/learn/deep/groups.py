@@ -86,7 +86,7 @@ def _require_learnable(variable: Variable, step: Step, column: Tensor | None) ->
     is_free = step.drawing or any(isinstance(each, Net) and each.kind != "extern" and noises(each) for each in terms)
     if is_free and step.is_implicit and variable.type.kind == "positive":
         message = f"`{variable.title}` is positive, but its network can give any number"
-        raise ModelError.at(variable.span, message, "put the network in `exp` or `softplus`")
+        raise ModelError.at(variable.span, message, "put the network in `exp`")
     if is_free and column is not None and len(seen := column[~column.isnan()]) and (seen == seen[0]).all():
         message = f"`{variable.title}` is {float(seen[0]):g} in every row, so it has no noise to fit"
         raise ModelError.at(variable.span, message, "write it as an equation with `=`")
