@@ -36,13 +36,14 @@ def convert(
     from scmlang import converting
 
     options.protect_inputs(output, model)
-    own = {"csv": "matrix", None: "scm"}.get(format_, format_) if output == "-" else converting.format_of(output)
+    asked = "matrix" if format_ == "csv" else format_
+    own = converting.format_of(output) if output != "-" else "scm" if asked is None else asked
     if own not in converting.WRITTEN:
         raise ScmError(f"unknown format `{format_}`: use {', '.join(converting.WRITTEN)}")
-    if output != "-" and format_ not in (None, own):
+    if asked not in (None, own):
         raise ScmError(f"--format {format_} does not match the extension of {output}")
     is_input = converting.is_matrix(model) or own != "matrix"
     program = options.read(model, set_, transpose and is_input)
-    converting.write(program, output, str(own), transpose and not is_input, options.note)
+    converting.write(program, output, own, transpose and not is_input, options.note)
     if output != "-":
         print(f"wrote {output}", file=sys.stderr)
