@@ -26,7 +26,7 @@ from scmlang.infer.simulation import Simulation
 from scmlang.infer.tally import CPU, Effort
 from scmlang.ir.program import Intervention, Variables
 from scmlang.ir.worlds import Worlds
-from scmlang.seeds import TOLERANCE, row_count, seed_or_fresh
+from scmlang.seeds import TOLERANCE, draws_or_none, row_count, seed_or_fresh
 from scmlang.streaming import CELLS, Counterfactuals, in_pieces
 
 _PART = "part-{:08}.parquet"
@@ -162,7 +162,7 @@ def distribute(
     job = Job(compiled.variables, action, seed_or_fresh(seed))
     if data is None:
         return sample(client, job, row_count(n, 1), folder)
-    count = None if draws is None else row_count(draws, 1, "the number of draws")
+    count = draws_or_none(draws)
     with tempfile.TemporaryDirectory() as scratch:
         if hasattr(data, "to_parquet"):
             data.to_parquet(data := Path(scratch, "data.parquet"))

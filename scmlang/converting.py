@@ -29,10 +29,14 @@ def warn(text: str) -> None:
     warnings.warn(text, ConversionWarning, stacklevel=4)
 
 
+def _is_array(source: Any) -> bool:
+    return hasattr(source, "__array__") or isinstance(source, list | tuple)
+
+
 def program_from(
     source: Any, overrides: Sequence[Source] = (), transpose: bool = False, names: Any = None, note: Note = warn
 ) -> Program:
-    if names is not None and not isinstance(source, list | tuple) and not hasattr(source, "__array__"):
+    if names is not None and not _is_array(source):
         raise ScmError("`names` is for the variables of an adjacency matrix that is given as an array")
     if isinstance(source, str | os.PathLike):
         program = read_model(source, overrides, transpose)
@@ -46,7 +50,7 @@ def program_from(
 
 
 def _of_object(source: Any, transpose: bool, names: Any) -> Program:
-    if hasattr(source, "__array__") or isinstance(source, list | tuple):
+    if _is_array(source):
         from scmlang.formats.exchange.matrix import from_matrix
 
         columns, rows = (
@@ -230,4 +234,4 @@ def convert(source: Any, to: PathLike, *, transpose: bool = False, names: Sequen
 def is_matrix(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         return EXTENSIONS.get(files.extension(source)) == "matrix"
-    return hasattr(source, "__array__") or isinstance(source, list | tuple)
+    return _is_array(source)

@@ -30,7 +30,7 @@ from scmlang.ir.intervene import realize
 from scmlang.ir.nodes import Const
 from scmlang.ir.program import Intervention, Program, Variable
 from scmlang.runnable import Runnable
-from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
+from scmlang.seeds import TOLERANCE, answer_seed, draws_or_none, row_count, seed_or_fresh
 from scmlang.syntax.fragments import Fragments
 
 if TYPE_CHECKING:
@@ -398,7 +398,7 @@ class ProbabilisticModel(nn.Module):
         table, units = asking.read(data, self._variables, given, {**self._supplied, **(tensors or {})})
         if table is None:
             raise ScmError("this needs data: a DataFrame, a dict of tensors or a file's path")
-        count = None if draws is None else row_count(draws, 1, "the number of draws")
+        count = draws_or_none(draws)
         return table, units, replace(Effort.asked(None, tolerance), units=max(units.count, 1), picks=count or 1), count
 
     def _compiled(self) -> asking.Compiled:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from scmlang.errors import ScmError, unknown
+from scmlang.infer.columns import column_names
 from scmlang.ir.printer import show_name
-from scmlang.ir.types import columns
 from scmlang.seeds import seed_or_fresh
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def pairs(
     measured = [each for each in model.variables.values() if each.role == "endogenous"]
     if not measured:
         raise ScmError("this model has no measured variable")
-    seen = [name for each in measured for name in columns(each.name, each.type)]
+    seen = column_names(measured)
     whole = model.sample(n, seed)
     which = np.random.default_rng([seed, 3]).integers(len(chosen), size=len(whole))
     before = whole[seen]
@@ -53,4 +53,4 @@ def pairs(
     data["target"] = np.array(["+".join(own) for own in targets], object)[which]
     data.attrs = {"seed": seed, "columns": seen}
     changed = (each for name, each in model.variables.items() if any(name in own for own in targets))
-    return PairedData(data, whole[[name for each in changed for name in columns(each.name, each.type)]])
+    return PairedData(data, whole[column_names(changed)])

@@ -36,3 +36,7 @@ def answer_seed(seed: Any) -> int:
 
 def row_count(rows: Any, least: int = 0, what: str = "the number of rows") -> int:
     return _whole(rows, what, least, limits.ROWS)
+
+
+def draws_or_none(draws: Any) -> int | None:
+    return None if draws is None else row_count(draws, 1, "the number of draws")

@@ -12,8 +12,8 @@ from scmlang.files import PathLike
 from scmlang.generator import models
 from scmlang.generator.config import GeneratorConfig, configured
 from scmlang.generator.mixed import mixed_program
+from scmlang.infer.columns import column_names
 from scmlang.ir.program import Program
-from scmlang.ir.types import columns
 from scmlang.model import ProbabilisticModel
 from scmlang.seeds import row_count, seed_or_fresh
 
@@ -77,4 +77,4 @@ def generate(
     settings, seed, rows = configured(preset, config, options), seed_or_fresh(seed), row_count(rows)
     model = ProbabilisticModel(random_program(roots, children, graph, settings, seed, mixed, mixing))
     measured = (each for each in model.variables.values() if each.role == "endogenous")
-    return Study(model, model.sample(rows, seed)[[name for each in measured for name in columns(each.name, each.type)]])
+    return Study(model, model.sample(rows, seed)[column_names(measured)])

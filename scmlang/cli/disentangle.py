@@ -86,8 +86,8 @@ def disentangle(
 
     if output:
         front.require_room(output)
-    for name in front.OUTPUTS if output else ():
-        options.protect_inputs(os.path.join(output or "", name), data, truth)
+        for name in front.OUTPUTS:
+            options.protect_inputs(os.path.join(output, name), data, truth)
     with display.stages() as progress:
         found = front.disentangle(
             data,

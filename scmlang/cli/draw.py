@@ -76,14 +76,13 @@ def draw(
         picture = with_strengths(picture, arrow_shares(ready_to_run(program)))
     if format_ not in (None, *render.FORMATS.values()):
         raise ScmError(f"unknown format `{format_}`: use dot, mermaid, svg, png or pdf")
-    if output in (None, "-"):
+    if output is None or output == "-":
         with render.without_engine_chatter():
             content = render.render(picture, format_ or "dot")
         sys.stdout.buffer.write(content)
         if sys.stdout.isatty() and not format_:
             print(f"For a picture, add -o {Path(model).stem}.svg", file=sys.stderr)
         return
-    assert output
     if format_ and format_ != render.format_of(output):
         raise ScmError(f"--format {format_} does not match the extension of {output}")
     with render.without_engine_chatter():

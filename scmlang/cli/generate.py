@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from scmlang.cli import options
+from scmlang.cli import display, options
 from scmlang.errors import ScmError, counted
 from scmlang.generator.config import PRESETS, GeneratorConfig, configured
 from scmlang.seeds import row_count, seed_or_fresh
@@ -53,7 +53,6 @@ def generate(
       scmlang generate --roots 2 --children 4 --preset linear_gaussian --noise-std-range 0.2,0.5
       scmlang generate --graph graph.scm --hidden-confounders 1 -o truth.scm
     """
-    from scmlang.cli import display
     from scmlang.formats.models import model_text, require_model_name, write_model
     from scmlang.formats.writer import require_table_name
 

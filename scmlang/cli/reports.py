@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 _MOST_TERMS, _MOST_FAILURES = 60, 15
 
 
+def _print_filled_columns(headers: Sequence[str], table: Sequence[Sequence[str]], file: TextIO) -> None:
+    used = [at for at in range(len(headers)) if any(row[at] for row in table)]
+    display.print_table([headers[at] for at in used], [[row[at] for at in used] for row in table], file)
+
+
 def print_summary(lines: Sequence[Line], file: TextIO) -> None:
     def mean(figures: Figures, signed: bool = False) -> str:
         return display.estimate(figures.mean, figures.stderr, signed) + "*" * figures.heavy_tails
@@ -37,9 +42,8 @@ def print_summary(lines: Sequence[Line], file: TextIO) -> None:
     headers = ["variable", "mean", "std. error", "sd", "min", "max"]
     if lines[0].changed:
         headers = ["variable", "actual", "changed", "difference", "std. error"]
-    used = [at for at in range(len(headers)) if any(row[at] for row in table)]
     print(file=file)
-    display.print_table([headers[at] for at in used], [[row[at] for at in used] for row in table], file)
+    _print_filled_columns(headers, table, file)
     if any(figures and figures.heavy_tails for line in lines for figures in line[2:]):
         print_notes(["* The tails are too heavy for this mean and its error to be trusted."], file)
 
@@ -139,9 +143,8 @@ def print_evaluation(evaluation: Evaluation, origin: str, file: TextIO) -> None:
         ]
         for name, rows, logs, impossible, crps, *shares, _ in evaluation.scores
     ]
-    used = [at for at in range(len(headers)) if any(row[at] for row in table)]
     if table:
-        display.print_table([headers[at] for at in used], [[row[at] for at in used] for row in table], file)
+        _print_filled_columns(headers, table, file)
     if evaluation.failed:
         table = [
             [f"{first} and {second}", listing(given, 6) or "nothing", display.number(adjusted, 2)]

@@ -9,7 +9,7 @@ import typer
 from scmlang.cli import completion, display, options, reports
 from scmlang.errors import ScmError, counted
 from scmlang.files import extension
-from scmlang.seeds import TOLERANCE, answer_seed, row_count, seed_or_fresh
+from scmlang.seeds import TOLERANCE, answer_seed, draws_or_none, row_count, seed_or_fresh
 
 
 def run(
@@ -75,7 +75,7 @@ def run(
         raise ScmError("--scheduler takes no --observed, --plot or --device")
     if scheduler and (not output or output == "-" or extension(output) in (".csv", ".tsv")):
         raise ScmError("--scheduler writes a folder of Parquet files; name it with -o, as in `-o rows`")
-    draws = None if draws is None else row_count(draws, 1, "the number of draws")
+    draws = draws_or_none(draws)
     rows = None if rows is None else row_count(rows, least=1)
     program = options.read(model, set_)
     fragments = Fragments(program)

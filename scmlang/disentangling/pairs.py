@@ -110,9 +110,8 @@ def read_pairs(data: Any) -> Given:
         for at in range(len(labels))
         if at not in moving
     ]
-    notes += [f"{counted(int((~usable).sum()), 'pair')} with an empty cell took no part in learning."] * int(
-        not usable.all()
-    )
+    if gaps := int((~usable).sum()):
+        notes.append(f"{counted(gaps, 'pair')} with an empty cell took no part in learning.")
     kept = usable & torch.isin(codes, torch.tensor(moving))
     if len(strays := _strays((before, after), [(kept & (codes == at)).nonzero()[:, 0] for at in moving])):
         kept[strays] = False
@@ -147,11 +146,10 @@ def _require_enough(pairs: Pairs) -> None:
         raise ScmError(
             f"each target is one variable, so {counted(width, 'column')} can give 1 to {width}, but there are {count}"
         )
+    least = max(_LEAST_PAIRS, 4 * count)
     for label, rows in zip(pairs.labels, pairs.targets.bincount().tolist(), strict=True):
-        if rows < max(_LEAST_PAIRS, 4 * count):
-            raise ScmError(
-                f"the target {label} has {counted(rows, 'pair')}, and needs at least {max(_LEAST_PAIRS, 4 * count)}"
-            )
+        if rows < least:
+            raise ScmError(f"the target {label} has {counted(rows, 'pair')}, and needs at least {least}")
 
 
 def read_rows(data: Any, shape: Sequence[int]) -> tuple[Tensor, pd.DataFrame]:

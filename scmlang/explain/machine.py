@@ -29,9 +29,10 @@ class Machine:
     def __init__(self, variables: Variables, target: Expr | None) -> None:
         """With no target, it has every variable."""
         worlds = Worlds(variables)
-        for name in (name for name, each in variables.items() if each.visible) if target is None else ():
-            worlds.value(name, worlds.actual)
-        if target is not None:
+        if target is None:
+            for name in (name for name, each in variables.items() if each.visible):
+                worlds.value(name, worlds.actual)
+        else:
             body = worlds.expression(target, worlds.actual)
             # A function of one variable counts as the last step of that variable's mechanism.
             title = read[0] if len(read := reads(body)) == 1 else "the target"

@@ -111,8 +111,8 @@ class Algebra:
                 body |= groups.pop(nodes)
             body[factor] = power
             groups[tied | sum(joined)] = body
-        totals = {
+        totals: Product = {
             self._totals.setdefault((nodes, frozenset(body.items())), Total(nodes, body, free_in(body) & ~nodes)): 1
             for nodes, body in groups.items()
         }
-        return multiplied(outside, dict(totals.items()))
+        return multiplied(outside, totals)
