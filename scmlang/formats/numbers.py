@@ -21,12 +21,10 @@ _AFTER = re.compile(r"[ \t]*(?:([)\],}#\n]|else\b|$)|([-+])|(\^|\*\*))?")
 
 def write_values(editor: Editor, values: Mapping[str, Const], ids: Mapping[str, str]) -> None:
     """`values` are those of params and blanks, and `ids` those of networks, by key."""
-    for node in (each for each in editor.program.externs.values() if each.key in ids and each.span):
-        assert node.span
-        editor.replace(
-            node.span,
-            re.sub(r"""\s*\bweights\s*(["'])[^"']*\1$""", "", node.span.text) + f" weights {quote(ids[node.key])}",
-        )
+    for node in editor.program.externs.values():
+        if node.key in ids and node.span:
+            declared = re.sub(r"""\s*\bweights\s*(["'])[^"']*\1$""", "", node.span.text)
+            editor.replace(node.span, f"{declared} weights {quote(ids[node.key])}")
     for variable in editor.program.variables.values():
         if variable.role == "param" and variable.name in values:
             editor.set_mechanism(variable.name, f"= {show(values[variable.name])}")
@@ -56,11 +54,11 @@ def _leading(node: Expr) -> Iterator[Expr]:
 def _write(editor: Editor, owner: Variable, node: Expr, values: Mapping[str, Const], ids: Mapping[str, str]) -> None:
     span = node.span
     assert span
-    if any(isinstance(each, Learned) and each.key not in values for each in walk(node) if not isinstance(node, Net)):
-        return
     if isinstance(node, Net):
         if node.key in ids and node.kind != "extern":
             _write_id(editor, owner, span, ids[node.key])
+        return
+    if any(isinstance(each, Learned) and each.key not in values for each in walk(node)):
         return
 
     def filled(each: Expr) -> Expr:

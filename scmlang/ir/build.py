@@ -43,6 +43,11 @@ def number(value: float, span: Span | None = None) -> Const:
     return Const(type_, (), (float(value),), span=span)
 
 
+def coded(type_: Type, code: float, span: Span | None = None) -> Const:
+    """One value of a given type: a label by its code, or a number as itself."""
+    return Const(type_, (), (float(code),), span=span)
+
+
 def weighted(terms: Sequence[Expr], weights: Sequence[float], span: Span | None = None) -> Sum:
     type_ = arithmetic([term.type for term in terms])
     if type_.discrete and not all(map(_is_whole, weights)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from scmlang.errors import ModelError
 from scmlang.ir import algebra, build
-from scmlang.ir.nodes import Const, Dist, Draw, Expr, Measure, Product, Select, Sum, noises, walk
+from scmlang.ir.nodes import Dist, Draw, Expr, Measure, Product, Select, Sum, noises, walk
 from scmlang.ir.program import Variable
 from scmlang.ir.signatures import has_mean
 from scmlang.ir.types import REAL
@@ -19,7 +19,7 @@ def expected(variable: Variable) -> Expr:
         if node.type.labels:
             dist = node.dist if isinstance(node, Draw) else algebra.family("Point", value=node)
             if not noises(dist):
-                labels = (Const(node.type, (), (float(code),)) for code in range(node.type.levels))
+                labels = (build.coded(node.type, code) for code in range(node.type.levels))
                 return build.vector([algebra.call("exp", algebra.measure("log_mass", dist, each)) for each in labels])
         elif not noises(node):
             return node

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from scmlang.ir import build
 from scmlang.ir.functions import FUNCTIONS
 from scmlang.ir.nodes import Call, Cast, Const, Expr, Lookup, Product, Ref, Select, Sum
+from scmlang.ir.types import counting
 
 
 def fold(node: Expr, known: Mapping[str, Expr] | None = None) -> Expr:
@@ -40,7 +41,7 @@ def simplify(node: Expr) -> Expr:
             return Const(node.type, (), node.table.rows[row], span=node.span)
         case Cast(args=(Const() as value,)) if node.type.kind == "label":
             code = node.type.labels.index(value.type.labels[int(value.value)])
-            return Const(node.type, (), (float(code),), span=node.span)
+            return build.coded(node.type, code, node.span)
     return node
 
 
@@ -72,7 +73,7 @@ def _call(node: Call) -> Expr:
     if node.function == "vector":
         return build.vector(node.args, node.span)
     match node.function, node.args:
-        case "index", (Const() as whole, Const(values=(position,))) if 0 <= position < whole.type.shape[0]:
+        case "index", (Const() as whole, Const(values=(position,))) if counting(whole.type.shape[0]).admits(position):
             start = int(position) * node.type.size
             return build.array(whole.values[start : start + node.type.size], node.type.shape, node.span)
     return node

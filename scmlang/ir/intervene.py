@@ -42,7 +42,7 @@ def _apply(variables: dict[str, Variable], setting: Setting) -> None:
 
 def _apart_from(value: Expr, earlier: list[Variable]) -> Expr:
     """Applying one random shift twice adds two independent noises."""
-    taken = {(noise.owner, noise.slot) for each in earlier if each.body for noise in noises(each.body)}
+    taken = {(noise.owner, noise.slot) for each in earlier for noise in each.noises}
 
     def fresh(node: Expr) -> Expr:
         while isinstance(node, Noise) and (node.owner, node.slot) in taken:

@@ -27,7 +27,7 @@ from scmlang.ir.nodes import (
     Select,
     Sum,
     Table,
-    walk,
+    reads,
 )
 from scmlang.ir.program import Variable, Variables, depth_first, unused_name
 from scmlang.ir.signatures import is_vector_argument
@@ -73,7 +73,7 @@ class Scalars:
 
     def of(self, node: Expr) -> list[Expr]:
         """Its components, in row-major order."""
-        self.add(each.name for each in walk(node) if isinstance(each, Ref))
+        self.add(reads(node))
         return self._components(node)
 
     def _spread(self, node: Expr, size: int) -> list[Expr]:

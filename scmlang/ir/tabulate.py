@@ -34,7 +34,7 @@ def _rule(node: Expr) -> Expr:
 
 def _cells(node: Match) -> tuple[Sequence[Expr], Sequence[int]]:
     """Finite subjects, and the first row that fits each of their cases."""
-    levels = [subject.type.levels for subject in node.subjects]
+    levels = _levels(node.subjects)
     budget = min(limits.TABLE_CELLS, _SPARSENESS * len(node.patterns))
     filled = sum(
         math.prod(size for size, wanted in zip(levels, pattern, strict=True) if wanted is None)
@@ -58,7 +58,7 @@ def _by_testing(node: Match) -> tuple[Sequence[Expr], Sequence[int]]:
     # Every case is covered, so the last row needs no test.
     for pattern in node.patterns[:-1]:
         wanted = [
-            build.call("==", subject, Const(subject.type, (), (value,)))
+            build.call("==", subject, build.coded(subject.type, value))
             for subject, value in zip(node.subjects, pattern, strict=True)
             if value is not None
         ]

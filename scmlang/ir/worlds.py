@@ -23,6 +23,8 @@ class _Elsewhere(Expr):
 @dataclass(eq=False)
 class World:
     variables: Variables
+    settings: Intervention = ()
+    """All that lead to it from the actual world."""
     placed: dict[str, Expr] = field(default_factory=dict)
     """What stands for each of its variables in the joint model."""
     inner: dict[Intervention, World] = field(default_factory=dict)
@@ -56,7 +58,6 @@ class Worlds:
         self.first_seen_in: dict[str, Intervention] = {}
         self.bare_parents: dict[str, tuple[str, ...]] = {}
         """Those of the variables that have no mechanism to read them."""
-        self._settings: dict[World, Intervention] = {self.actual: ()}
         self._copies: dict[tuple[str, Expr | None], Variable] = {}
 
     def within(self, outer: World, settings: Intervention) -> World:
@@ -64,8 +65,7 @@ class Worlds:
             return outer
         if settings not in outer.inner:
             resolved = tuple(replace(each, value=self._cut_off(each.value, outer)) for each in settings)
-            world = outer.inner[settings] = World(intervene(outer.variables, resolved))
-            self._settings[world] = self._settings[outer] + settings
+            outer.inner[settings] = World(intervene(outer.variables, resolved), outer.settings + settings)
         return outer.inner[settings]
 
     def _cut_off(self, node: Expr, outer: World) -> Expr:
@@ -119,7 +119,7 @@ class Worlds:
         if (own.title, body) not in self._copies:
             name = unused_name(own.name + "\x00", self.joint)
             self.joint[name] = self._copies[own.title, body] = replace(own, name=name, body=body, origin=own.title)
-            self.first_seen_in[name] = self._settings[world]
+            self.first_seen_in[name] = world.settings
         return self._copies[own.title, body].ref
 
     def _is_unchanged(self, variable: Variable, world: World) -> bool:

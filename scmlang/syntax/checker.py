@@ -69,7 +69,7 @@ class _File(Names):
         return self.declarations
 
     def is_constant(self, name: str) -> bool:
-        return self.declarations[name].role in ("param", "const")
+        return self.declarations[name].constant
 
     @cached_property
     def _used_as_labels(self) -> set[str]:
@@ -232,14 +232,14 @@ class _File(Names):
 
     def _once(self, key: str | Tree, name: str, check: Callable[[], Checked]) -> Checked:
         """Check something that others may need, and that may turn out to need itself."""
-        if key in self.in_progress and key not in self.failed:
+        if key in self.failed:
+            raise Reported
+        if key in self.in_progress:
             if isinstance(key, str):
                 names = [each for each in self.in_progress if isinstance(each, str)]
                 self._report_cycle([name, *reversed(names[names.index(name) :])])
             else:
                 self.scope.error(key.children[0], f"`{name}` is defined in terms of itself")
-            raise Reported
-        if key in self.failed:
             raise Reported
         if len(self.in_progress) > limits.NESTING // 5:
             raise self.scope.error(None, f"too many definitions wait on one another, down to `{name}`")
@@ -275,8 +275,7 @@ class _File(Names):
                         yield resolved[0]
 
     def _needs(self, name: str) -> tuple[str, ...]:
-        body = self.variables[name].body if name in self.variables else None
-        return reads(body) if body else ()
+        return self.variables[name].reads if name in self.variables else ()
 
     def intervention(self, name: str) -> Intervention | None:
         if name not in self.interventions and (block := self.blocks["intervention"].get(name)):

@@ -35,6 +35,10 @@ class Declaration(NamedTuple):
         written = self.statement.find("kind", "role")
         return cast(Role, written.word) if written else "endogenous"
 
+    @property
+    def constant(self) -> bool:
+        return self.role in ("param", "const")
+
 
 def declared_type(declaration: Declaration) -> Type | None:
     tree, scope = declaration.statement.find("named_type", "label_type"), declaration.scope
@@ -80,8 +84,7 @@ def _takes_labels_from_data(declaration: Declaration) -> bool:
 
 def variable(declaration: Declaration, written: Type | None) -> Variable:
     name, role, mechanism = declaration.name, declaration.role, declaration.mechanism
-    constant = role in ("param", "const")
-    ranked = not constant and (mechanism is None or mechanism.data == "drawn")
+    ranked = not declaration.constant and (mechanism is None or mechanism.data == "drawn")
     listed = _listed_parents(declaration)
     body = _body(declaration, mechanism, written) if mechanism else None
     type_ = written if written and (written.labels or written.kind != "label") else _inferred(body, written, role)
@@ -102,7 +105,7 @@ def variable(declaration: Declaration, written: Type | None) -> Variable:
 def _body(declaration: Declaration, mechanism: Tree, written: Type | None) -> Expr:
     scope, name = declaration.mechanism_scope, declaration.name
     place = Place(written if written and written.kind == "label" else None)
-    if declaration.role not in ("param", "const"):
+    if not declaration.constant:
         scope = replace(scope, blanks=Blanks(name), width=(written or REAL).shape, kind=(written or REAL).kind)
     if mechanism.data == "drawn":
         place = place._replace(rank=own_rank(name, written))
@@ -112,10 +115,10 @@ def _body(declaration: Declaration, mechanism: Tree, written: Type | None) -> Ex
 
 
 def _inferred(body: Expr | None, written: Type | None, role: Role) -> Type:
-    if body is None:
+    if body and body.type.kind == "label":
+        return body.type
+    if body is None or written:
         return written or REAL
-    if body.type.kind == "label" or written:
-        return body.type if body.type.kind == "label" else written or REAL
     # A plain number says nothing about what else the name may be set to.
     if role in ("param", "const") or isinstance(body, Const):
         return REAL.shaped(body.type.shape)
@@ -128,7 +131,7 @@ def _checked_body(
     body: Expr, declaration: Declaration, type_: Type, typed: bool, listed: tuple[str, ...] | None
 ) -> Expr:
     scope, name = declaration.mechanism_scope, declaration.name
-    if declaration.role in ("param", "const") and noises(body):
+    if declaration.constant and noises(body):
         hint = "for a value that differs from unit to unit, declare a variable"
         raise scope.error(body.span, f"the {declaration.role} `{name}` cannot be random", hint)
     if declaration.role not in ("endogenous", "latent") or listed is not None:
@@ -161,7 +164,7 @@ def _one_rank(body: Expr, type_: Type, scope: Scope) -> Expr:
 def _may_read(ref: Ref, declaration: Declaration, listed: set[str]) -> None:
     scope, name, role = declaration.mechanism_scope, declaration.name, declaration.role
     read = scope.names.variable(ref.name)
-    if role in ("param", "const"):
+    if declaration.constant:
         if read.role != "const":
             message = f"the {role} `{name}` may read only numbers and consts, not `{ref.name}`"
             raise scope.error(ref.span, message, f"drop `{role}` to make `{name}` a variable")

@@ -11,7 +11,7 @@ from scmlang import limits
 from scmlang.errors import Span
 from scmlang.ir import build
 from scmlang.ir.functions import CALLABLE
-from scmlang.ir.nodes import Const, Expr, Learned, Net, Noise
+from scmlang.ir.nodes import Expr, Learned, Net, Noise
 from scmlang.ir.signatures import FAMILY_NAMES
 from scmlang.ir.types import POSITIVE, REAL, Shape
 from scmlang.syntax import declarations, expressions, references
@@ -42,7 +42,7 @@ def _key(tree: Tree, scope: Scope) -> str:
 
 
 def _blank(tree: Tree, scope: Scope, shape: Shape) -> Learned:
-    scope.spend(tree, REAL.shaped(shape).size // 8)
+    scope.spend(tree, math.prod(shape) // 8)
     return Learned(REAL.shaped(shape), (), _key(tree, scope), span=scope.span(tree))
 
 
@@ -97,7 +97,7 @@ def _indicators(node: Expr) -> list[Expr]:
     if not node.type.labels:
         # Until the data give the labels, this keeps the variable among the parents.
         return [build.call("==", node, node)]
-    return [build.call("==", node, Const(node.type, (), (float(code),))) for code in range(1, node.type.levels)]
+    return [build.call("==", node, build.coded(node.type, code)) for code in range(1, node.type.levels)]
 
 
 def net(tree: Tree, scope: Scope, place: Place) -> Expr:
@@ -186,6 +186,6 @@ def _layers(tree: Tree, scope: Scope) -> tuple[int, ...]:
 
 
 def _require_modest(inputs: Sequence[Expr], hidden: Sequence[int], scope: Scope, span: Span) -> None:
-    sizes = [sum(len(each.type.labels) or each.type.size for each in inputs), *hidden, REAL.shaped(scope.width).size]
+    sizes = [sum(len(each.type.labels) or each.type.size for each in inputs), *hidden, math.prod(scope.width)]
     if sum(first * second for first, second in itertools.pairwise(sizes)) > limits.NET_WEIGHTS or len(hidden) > 100:
         raise scope.error(span, f"a network may have at most {limits.NET_WEIGHTS:,} weights, in 100 layers")

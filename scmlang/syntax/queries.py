@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from scmlang import limits
 from scmlang.ir import build
-from scmlang.ir.nodes import Call, Const, Draw, Expr, Ref, walk
+from scmlang.ir.nodes import Call, Draw, Expr, Ref, reads, walk
 from scmlang.ir.printer import show_type
 from scmlang.ir.program import Expectation, Intervention, InWorld, Query, QueryRow
 from scmlang.ir.types import REAL, Type
 from scmlang.syntax import expressions, interventions, references
-from scmlang.syntax.scope import ANYWHERE, Place, Scope, each
+from scmlang.syntax.scope import Place, Scope, each
 from scmlang.syntax.tree import Tree
 from scmlang.syntax.typing_rules import numeric, single, text_of, truth
 
@@ -89,7 +89,7 @@ def _at_label(node: Expr, type_: Type, code: int) -> Expr:
         return build.with_args(node, [_at_label(arg, type_, code) for arg in node.args])
     if not _is_open(node):
         return node
-    event = build.call("==", node.args[0].args[0], Const(type_, (), (float(code),)))
+    event = build.call("==", node.args[0].args[0], build.coded(type_, code))
     return replace(node, args=(event, *node.args[1:]))
 
 
@@ -139,7 +139,7 @@ def conditions(tree: Tree, scope: Scope) -> tuple[tuple[Expr, ...], Intervention
 
 
 def _fact(tree: Tree, scope: Scope) -> Expr:
-    fact = truth(expressions.check(tree, scope, ANYWHERE), scope)
+    fact = truth(expressions.check(tree, scope), scope)
     _check_equalities(fact, scope, stated=True)
     return fact
 
@@ -181,7 +181,7 @@ def _is_continuous(node: Expr, scope: Scope) -> bool:
 
 
 def _is_constant(node: Expr, scope: Scope) -> bool:
-    return all(scope.names.variable(each.name).constant for each in walk(node) if isinstance(each, Ref))
+    return all(scope.names.variable(name).constant for name in reads(node))
 
 
 def _is_variable(node: Expr, scope: Scope) -> bool:

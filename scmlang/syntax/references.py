@@ -116,7 +116,7 @@ def _named(name: str, tree: Tree, scope: Scope, place: Place) -> Expr:
         if scope.in_query and not (scope.in_expectation or variable.constant):
             raise scope.error(tree, f"`{name}` varies from unit to unit", f"ask for `E({name})` or `P(...)`")
         return Ref(variable.type, (), name, span=span)
-    if (is_label and name != "undefined") or (is_label and place.labels and place.labels.labels):
+    if is_label and (name != "undefined" or (place.labels and place.labels.labels)):
         return label_constant(name, place.labels, tree, scope)
     if scope.in_query and not scope.in_expectation and (query := names.query(name)):
         if len(query.rows) > 1:

@@ -53,13 +53,12 @@ def single(node: Expr, scope: Scope, what: str) -> Expr:
     return node
 
 
-def same_shape(nodes: Sequence[Expr], scope: Scope) -> Shape:
+def same_shape(nodes: Sequence[Expr], scope: Scope) -> None:
     shape = common_shape(node.type for node in nodes)
     for node in nodes:
         if node.type.shape not in ((), shape):
             message = f"arrays of shapes {list(shape)} and {list(node.type.shape)} cannot be combined"
             raise scope.error(node.span, message, "arrays combine with single values, or arrays of their shape")
-    return shape
 
 
 def within_size(type_: Type, tree: Tree, scope: Scope) -> None:
@@ -87,8 +86,7 @@ def as_labels(node: Expr, type_: Type, scope: Scope) -> Expr:
         if label not in allowed:
             raise scope.error(node.span, *unknown_label(label, type_))
     if isinstance(node, Const):
-        code = type_.labels.index(node.type.labels[int(node.value)])
-        return Const(type_, (), (float(code),), span=node.span)
+        return build.coded(type_, type_.labels.index(node.type.labels[int(node.value)]), node.span)
     return Cast(type_, (node,), span=node.span)
 
 
@@ -153,4 +151,4 @@ def label_constant(label: str, type_: Type | None, tree: Tree, scope: Scope) -> 
         type_ = labelled([label])
     if label not in type_.labels:
         raise scope.error(tree, *unknown_label(label, type_))
-    return Const(type_, (), (float(type_.labels.index(label)),), span=scope.span(tree))
+    return build.coded(type_, type_.labels.index(label), scope.span(tree))

@@ -40,7 +40,6 @@ class Network:
         self.origin = origin
         self.variables: dict[str, Variable] = {}
         self.codes: dict[str, dict[str, float]] = {}
-        self._cells = 0
 
     def declare(self, key: str, labels: Sequence[str], span: Span | None = None, note: str | None = None) -> None:
         if key in self.variables:
