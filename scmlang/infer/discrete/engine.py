@@ -34,7 +34,7 @@ class _Marginal(NamedTuple):
 
 class Elimination:
     def __init__(self, network: Network, facts: Sequence[Fact], targets: Sequence[Target], effort: Effort) -> None:
-        self.network, self.facts, self.targets = network.copy(), facts, targets
+        self.network, self.facts, self.targets, self.effort = network.copy(), facts, targets, effort
         self.factors = Factors(self.network)
         self.observed = [self.factors.observed(fact, effort.tolerance) for fact in facts if not fact.optional]
         self.partly_observed = [self._if_present(fact) for fact in facts if fact.optional]
@@ -129,7 +129,7 @@ class Elimination:
         facts = list(self.facts)
         for fact in self.facts if len(facts) <= 200 else ():
             rest = [each for each in facts if each is not fact]
-            smaller = Elimination.of(self.network, rest, [], Effort())
+            smaller = Elimination.of(self.network, rest, [], self.effort)
             if smaller and _Run(smaller, row).marginal(()).log_z[0] == -np.inf:
                 facts = rest
         subject, value, *_ = facts[0]
