@@ -23,7 +23,7 @@ from scmlang.infer.gaussian import Gaussian
 from scmlang.infer.inversion.solver import Solver
 from scmlang.infer.means import Means
 from scmlang.infer.network import Fact, Network, Observation
-from scmlang.infer.tally import CPU, INVERSION, Effort, Rows, Tally, Target, in_blocks
+from scmlang.infer.tally import CPU, INVERSION, Effort, Rows, Tally, Target, in_blocks, in_parts
 from scmlang.infer.weights import NEGLIGIBLE, Weights
 from scmlang.ir import algebra
 from scmlang.ir.nodes import Expr, Noise, Ref, Supplied
@@ -255,8 +255,7 @@ class Abduction:
         if not self.clouds.enumerated and (kinds := rows.alike(self.weights.plan.tensors, len(rows) // _ALIKE)):
             size = max(min(self.slice, _SHARED_PICKS) // count, 1)
             parts = [kind[start : start + size] for kind in kinds for start in range(0, len(kind), size)]
-            tallies = parallel.in_order(lambda part: work_on_alike(rows[part]), parts)
-            return Tally.merged(len(rows), list(zip(parts, tallies, strict=True)))
+            return in_parts(rows, parts, work_on_alike)
         return in_blocks(rows, max(self.slice // max(count, self.clouds.draws), 1), work)
 
     def _likelihood(self, rows: Rows, cloud: Cloud) -> Tally:

@@ -21,6 +21,7 @@ from scmlang.infer.network import Fact, Network
 from scmlang.infer.tally import CPU, Effort, Rows, Tally, Target, in_blocks, mismatch
 from scmlang.ir import algebra
 from scmlang.ir.nodes import Call, Dist, Draw, Expr, Measure, Noise, Product, Ref, Select, Sum, Supplied
+from scmlang.ir.program import Variable
 
 NAME = "linear Gaussian"
 _DETERMINED = 1e-11
@@ -92,10 +93,8 @@ class Gaussian:
     ) -> None:
         self.network, self.facts, self.effort, self.by_row = network.copy(), facts, effort, by_row
         self.comparisons = [_comparison(target.value) for target in targets]
-        values = [*(fact.subject for fact in facts), *(_linear_part(target.value) for target in targets)]
-        self.outputs = [
-            self._named(value, fact) for value, fact in zip(values, [*facts, *[None] * len(targets)], strict=True)
-        ]
+        self.outputs = [self._named(fact.subject, fact.variable) for fact in facts]
+        self.outputs += [self._named(_linear_part(target.value), None) for target in targets]
         self.stated = [self.network.name(fact.value) for fact in facts if fact.value]
         self.plan = self.network.plan(self.outputs + self.stated)
         self.noises = self.plan.noises
@@ -103,8 +102,8 @@ class Gaussian:
         copied = len(self.noises) + len(self.plan.steps) if by_row else len(self.noises) if self.optional else 1
         self.block = max(1, 2**21 // (len(self.outputs) * copied + self.plan.width))
 
-    def _named(self, value: Expr, fact: Fact | None) -> Ref:
-        self.network.title = fact.variable.title if fact and fact.variable else "the query"
+    def _named(self, value: Expr, variable: Variable | None) -> Ref:
+        self.network.title = variable.title if variable else "the query"
         return self.network.name(value, scratch=False)
 
     @classmethod

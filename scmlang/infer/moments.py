@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,7 +46,7 @@ def slices(groups: int, size: int, most: int, multiple: int) -> list[Slice]:
     ]
 
 
-def partial(values: Iterable[Tensor], weight: Tensor, part: Slice, *, tails: bool) -> Partial:
+def partial(values: Iterator[Tensor], weight: Tensor, part: Slice, *, tails: bool) -> Partial:
     rows = len(weight)
     grouped = weight.reshape(rows, part.groups, -1)
     total = grouped.sum(2)

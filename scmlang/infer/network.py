@@ -129,6 +129,10 @@ class Network:
             return value
         return self.name(algebra.when(guard, value, 1))
 
+    def guards(self, guard: Expr, selector: Expr, count: int) -> Iterator[Expr]:
+        """For each branch, a name for where the guard holds and the selector picks that branch."""
+        return (self.define(algebra.both(guard, algebra.call("==", selector, at))) for at in range(count))
+
     def name(self, value: Expr, *, scratch: bool = True) -> Ref:
         name = unused_name("", self.variables)
         variable = Variable(name, "latent", value.type, value, origin=self.title, scratch=scratch, span=value.span)
@@ -138,8 +142,7 @@ class Network:
     def fresh_noise(self, owner: str, slot: str) -> Noise:
         noise = Noise(REAL, (), owner, slot, False)
         while noise in self._bit_of:
-            noise = replace(noise, slot=f"{slot} {len(self.noises)}")
-            slot = noise.slot
+            noise = replace(noise, slot=f"{noise.slot} {len(self.noises)}")
         self.bit(noise)
         return noise
 

@@ -145,31 +145,23 @@ class Questions:
     def answers(self, remarks: Sequence[str] = ()) -> list[Answer]:
         """One for each row of each query, with the remarks among its notes."""
         results = [part.result() for part in self.parts]
-        answers = []
-        for (query, row), formula in zip(self.rows, self.formulas, strict=True):
-            estimates, coupled = {}, dict[str, bool]()
-            for name in reads(formula):
-                part, position, variance = self.sources[name]
-                estimates[name] = results[part][position][variance]
-                coupled |= self.parts[part].coupled([position])
-            answer = self._answer(query, row, formula, estimates, coupled)
-            answers.append(replace(answer, notes=(*answer.notes, *remarks)) if remarks else answer)
-        return answers
+        return [
+            self._answer(query, row, formula, self._estimates(formula, results), remarks)
+            for (query, row), formula in zip(self.rows, self.formulas, strict=True)
+        ]
 
     def values(self) -> list[tuple[float, float]]:
         """Just each answer's value and error."""
-        results, found = [part.result(rare_events=0) for part in self.parts], []
-        for formula in self.formulas:
-            sources = {name: self.sources[name] for name in reads(formula)}
-            estimates = {
-                name: results[part][position][variance] for name, (part, position, variance) in sources.items()
-            }
-            value, stderr = _combined(formula, estimates, 1)
-            found.append((float(value[0]), float(stderr[0])))
-        return found
+        results = [part.result(rare_events=0) for part in self.parts]
+        figures = (_combined(formula, self._estimates(formula, results), 1) for formula in self.formulas)
+        return [(float(value[0]), float(stderr[0])) for value, stderr in figures]
+
+    def _estimates(self, formula: Expr, results: Sequence[Sequence[tuple[Estimate, Estimate]]]) -> dict[str, Estimate]:
+        sources = {name: self.sources[name] for name in reads(formula)}
+        return {name: results[part][position][variance] for name, (part, position, variance) in sources.items()}
 
     def _answer(
-        self, query: Query, row: QueryRow, formula: Expr, estimates: Mapping[str, Estimate], coupled: Mapping[str, bool]
+        self, query: Query, row: QueryRow, formula: Expr, estimates: Mapping[str, Estimate], remarks: Sequence[str]
     ) -> Answer:
         title = _title(query.name, row.at)
         tail_index = min((each.tail_index for each in estimates.values()), default=math.inf)
@@ -185,7 +177,9 @@ class Questions:
         if tail_index < NO_VARIANCE:
             stderr = math.inf
             notes.append("The tails are too heavy for a standard error to mean anything; the value may be far off.")
-        notes += coupling_notes(coupled)
+        coupled: dict[str, bool] = {}
+        for part, position, _ in (self.sources[name] for name in estimates):
+            coupled |= self.parts[part].coupled([position])
         engines = list(dict.fromkeys(name for each in estimates.values() for name in each.engines))
         return Answer(
             query.name,
@@ -193,7 +187,7 @@ class Questions:
             stderr,
             sampler_of(engines),
             ", ".join(engines),
-            tuple(notes),
+            (*notes, *coupling_notes(coupled), *remarks),
             dict(row.at),
             evidence=self.evidence,
         )

@@ -232,6 +232,9 @@ class Engine(Protocol):
 def in_blocks(rows: Rows, size: int, work: Callable[[Rows], Tally]) -> Tally:
     if len(rows) <= size:
         return work(rows)
-    spans = [slice(start, start + size) for start in range(0, len(rows), size)]
-    tallies = parallel.in_order(lambda span: work(rows[span]), spans)
-    return Tally.merged(len(rows), list(zip(spans, tallies, strict=True)))
+    return in_parts(rows, [slice(start, start + size) for start in range(0, len(rows), size)], work)
+
+
+def in_parts(rows: Rows, parts: Sequence[slice | Array], work: Callable[[Rows], Tally]) -> Tally:
+    tallies = parallel.in_order(lambda part: work(rows[part]), parts)
+    return Tally.merged(len(rows), list(zip(parts, tallies, strict=True)))

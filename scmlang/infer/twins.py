@@ -64,8 +64,7 @@ class _Twins:
     def tied(self, copy: Variable) -> Expr | None:
         assert copy.body
         for other in self.earlier.get(copy.title, ()):
-            pairs = self.differences(other.body, copy.body) if other.body else None
-            if pairs is None or other.body is None:
+            if other.body is None or (pairs := self.differences(other.body, copy.body)) is None:
                 continue
             if not pairs:
                 return other.ref

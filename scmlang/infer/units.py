@@ -13,6 +13,8 @@ from torch import Tensor
 from scmlang.infer.columns import Array
 from scmlang.infer.tally import Rows, grouped
 
+_SAMPLED_ROWS = 3000
+
 
 def data_key(column: str) -> str:
     return f"{column}\x00data"
@@ -49,10 +51,10 @@ class Units:
         for rows in grouped(np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_inverse=True)[1]):
             yield frozenset(name for name, lacks in zip(self.gaps, missing[rows[0]], strict=True) if lacks), rows
 
-    def sample(self, most: int = 3000) -> Units:
+    def sample(self) -> Units:
         """Some rows from all over, each with the weight of those that it stands for."""
         weights = np.ones(self.count) if self.weights is None else self.weights
-        rows = np.sort(np.random.default_rng(0).permutation(self.count)[:most])
+        rows = np.sort(np.random.default_rng(0).permutation(self.count)[:_SAMPLED_ROWS])
         columns = {name: values[rows] for name, values in self.columns.items()}
         return Units(len(rows), columns, gaps=self.gaps, weights=weights[rows] * self.count / len(rows))
 

@@ -293,13 +293,13 @@ def _first(like: Expr) -> Const:
 
 def _is_one_draw(body: Expr, levels: int = 0) -> bool:
     """Whether its only noise is one rank, or one set of Gumbel noises, that its branches draw with."""
+    if levels and not 0 < body.type.levels <= levels:
+        return False
     if isinstance(body, Draw) and isinstance(body.dist.args[0], Lookup | Const) and len(body.dist.args) == 1:
-        chance = body.dist.args[0]
-        return all(type(arg) is Ref for arg in chance.args) and (not levels or 0 < body.type.levels <= levels)
+        return all(type(arg) is Ref for arg in body.dist.args[0].args)
     draws = [end for end in outcomes(body) if isinstance(end, Draw)]
     alone = len(draws) == sum(isinstance(node, Draw) for node in walk(body))
-    fits = not levels or 0 < body.type.levels <= levels
-    return alone and fits and len({draw.ranks for draw in draws}) == 1 and len(noises(body)) == len(draws[0].ranks)
+    return alone and len({draw.ranks for draw in draws}) == 1 and len(noises(body)) == len(draws[0].ranks)
 
 
 def _has_density(outcome: Expr) -> bool:

@@ -19,7 +19,7 @@ from scmlang.ir.types import REAL
 
 UNKNOWN = "\x00unknown"
 CENTRE, REACH, _FAR = 7.0, 38.0, 1e4
-_POINT = Ref(REAL, (), UNKNOWN)
+POINT = Ref(REAL, (), UNKNOWN)
 
 
 class Grid(NamedTuple):
@@ -32,9 +32,9 @@ class Axis:
 
     def __init__(self, variables: Variables) -> None:
         nodes = [node for each in variables.values() if each.body for node in walk(each.body)]
-        draws = [node for node in nodes if isinstance(node, Draw) and node.ranks == (_POINT,) and _is_fixed(node)]
-        is_sole = len(set(draws)) == 1 and len(draws) == nodes.count(_POINT)
-        self.draw = draws[0] if is_sole else build.draw(algebra.STANDARD_NORMAL, _POINT)
+        draws = [node for node in nodes if isinstance(node, Draw) and node.ranks == (POINT,) and _is_fixed(node)]
+        is_sole = len(set(draws)) == 1 and len(draws) == nodes.count(POINT)
+        self.draw = draws[0] if is_sole else build.draw(algebra.STANDARD_NORMAL, POINT)
         self.variables = {
             name: replace(each, body=build.rewrite(each.body, self._as_point)) if is_sole and each.body else each
             for name, each in variables.items()
@@ -42,7 +42,7 @@ class Axis:
         self._grids: dict[tuple[float, bool], Grid] = {}
 
     def _as_point(self, node: Expr) -> Expr:
-        return _POINT if isinstance(node, Draw) and node == self.draw else node
+        return POINT if isinstance(node, Draw) and node == self.draw else node
 
     def grid(self, fineness: float, far: bool) -> Grid:
         if (fineness, far) not in self._grids:
@@ -59,7 +59,7 @@ class Axis:
         return self._grids[fineness, far]
 
     def score_and_log_density(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        score, log_density = (algebra.measure(each, self.draw.dist, _POINT) for each in ("score", "log_density"))
+        score, log_density = (algebra.measure(each, self.draw.dist, POINT) for each in ("score", "log_density"))
         return _value(score, points), _value(log_density, points)
 
 

@@ -95,11 +95,8 @@ class Narrower:
 
     def _select(self, selector: Expr, branches: tuple[Expr, ...], bounds: Bounds) -> Narrowed:
         selector = self.network.define(selector, bounds.guard)
-        guards = (algebra.both(bounds.guard, call("==", selector, at)) for at in range(len(branches)))
-        parts = [
-            self.narrow(branch, bounds._replace(guard=self.network.define(guard)))
-            for branch, guard in zip(branches, guards, strict=True)
-        ]
+        guards = self.network.guards(bounds.guard, selector, len(branches))
+        parts = [self.narrow(branch, bounds._replace(guard=own)) for branch, own in zip(branches, guards, strict=True)]
         return _picked(selector, parts)
 
     def _call(self, node: Call, bounds: Bounds) -> Narrowed:

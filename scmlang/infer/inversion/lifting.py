@@ -40,11 +40,8 @@ class Lifter:
         if not isinstance(node, Select):
             return build.with_args(node, [self.lift(arg, guard) for arg in node.args])
         selector = self.lift(node.selector, guard)
-        guards = (algebra.both(guard, call("==", selector, at)) for at in range(len(node.branches)))
-        branches = [
-            self.lift(branch, self.network.define(own)) for branch, own in zip(node.branches, guards, strict=True)
-        ]
-        return build.with_args(node, [selector, *branches])
+        guards = self.network.guards(guard, selector, len(node.branches))
+        return build.with_args(node, [selector, *map(self.lift, node.branches, guards)])
 
     def _picked(self, node: Expr, guard: Expr) -> Expr:
         if (node, guard) not in self._coins:

@@ -124,9 +124,9 @@ class Pivot:
         """Its definition, with a location that the pivot moves taken out of its distribution."""
         node = self.network.opened(node)
         if isinstance(node, Draw) and node.dist.family in LOCATION_FAMILIES and self.moves(node.dist):
+            if normal := _normal_as_sum(node):
+                return normal
             named = node.dist.named
-            if node.dist.family == "Normal" and (scalar_value(named["sd"]) or 0) > 0:
-                return build.weighted([named["mean"], node.ranks[0]], [1.0, scalar_value(named["sd"]) or 0])
             name = "mean" if "mean" in named else "loc"
             if scalar_value(named[name]) != 0:
                 centred = algebra.family(node.dist.family, **named | {name: algebra.ZERO})
@@ -160,21 +160,17 @@ class Pivot:
     def _term(self, term: Expr) -> Terms:
         if term not in self._terms:
             inner = self.opened(term)
-            sd = scalar_value(inner.dist.args[1]) if isinstance(inner, Draw) and inner.dist.family == "Normal" else None
-            if isinstance(inner, Draw) and sd and sd > 0:
-                inner = build.weighted([inner.dist.args[0], inner.ranks[0]], [1.0, sd])
+            inner = _normal_as_sum(inner) or inner
             is_linear = isinstance(inner, Sum | Product) and list(linear_terms(inner)) != [inner]
             self._terms[term] = self._expanded(inner) if is_linear else {term if isinstance(term, Ref) else inner: 1.0}
         return self._terms[term]
 
     def scaled(self, node: Product) -> Scaled:
         at = self.sole(node.args)
-        others = [
-            (arg, divide) for own, (arg, divide) in enumerate(zip(node.args, node.divides, strict=True)) if own != at
-        ]
         factor: Expr = algebra.ONE
-        for arg, divide in others:
-            factor = algebra.over(factor, arg) if divide else times(factor, arg)
+        for own, (arg, divide) in enumerate(zip(node.args, node.divides, strict=True)):
+            if own != at:
+                factor = algebra.over(factor, arg) if divide else times(factor, arg)
         return Scaled(node.args[at], factor, node.divides[at])
 
     def factor(self, node: Expr, guard: Expr) -> tuple[Expr, Expr]:
@@ -214,6 +210,13 @@ class Pivot:
         if not others:
             raise NotSymbolic
         return function, args[at], call(function, *others) if len(others) > 1 else others[0]
+
+
+def _normal_as_sum(node: Expr) -> Expr | None:
+    """`mean + sd * score`, if it is a normal draw whose sd is a number."""
+    if isinstance(node, Draw) and node.dist.family == "Normal" and (sd := scalar_value(node.dist.args[1]) or 0) > 0:
+        return build.weighted([node.dist.args[0], node.ranks[0]], [1.0, sd])
+    return None
 
 
 def atoms(dist: Expr) -> list[Dist]:

@@ -159,10 +159,8 @@ class Inverter:
 
     def _select(self, node: Select, goal: Goal) -> Inverse:
         selector = self.network.define(node.selector, goal.guard)
-        parts = [
-            self.invert(branch, self._within(goal, call("==", selector, position)))
-            for position, branch in enumerate(node.branches)
-        ]
+        guards = self.network.guards(goal.guard, selector, len(node.branches))
+        parts = [self.invert(each, goal._replace(guard=own)) for each, own in zip(node.branches, guards, strict=True)]
         some_rest = next((part.rest for part in parts if part.rest), None)
         return Inverse(
             algebra.pick(selector, [part.score for part in parts]),

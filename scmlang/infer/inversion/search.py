@@ -14,13 +14,12 @@ from scmlang.compile.operations import as_number
 from scmlang.compile.plan import Plan
 from scmlang.errors import Unanswerable
 from scmlang.families import roots
-from scmlang.infer.inversion.axis import CENTRE, REACH, UNKNOWN, Axis, Grid
+from scmlang.infer.inversion.axis import CENTRE, POINT, REACH, UNKNOWN, Axis, Grid
 from scmlang.infer.inversion.pivot import Pivot
 from scmlang.infer.tally import CPU, Effort
 from scmlang.ir import build
 from scmlang.ir.nodes import Apply, Call, Const, Expr, Noise, Ref, Select, Supplied, walk
 from scmlang.ir.program import Variable, depth_first
-from scmlang.ir.types import REAL
 
 _MOST_NESTED = 2048
 _FEW = 32
@@ -43,13 +42,13 @@ class RootSearch:
 
     def __init__(self, pivot: Pivot, node: Expr, effort: Effort) -> None:
         self.effort, self.title = effort, pivot.network.title
-        network, unknown = pivot.network, Ref(REAL, (), UNKNOWN)
+        network = pivot.network
         inputs: dict[Expr, Ref] = {}
         variables: dict[str, Variable] = {}
 
         def local(each: Expr) -> Expr:
             if each == pivot.noise:
-                return unknown
+                return POINT
             if isinstance(each, Ref | Noise | Supplied) and not pivot.moves(each):
                 return inputs.setdefault(each, Ref(each.type, (), f"\x00input {len(inputs)}"))
             return each

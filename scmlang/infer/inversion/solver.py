@@ -35,9 +35,9 @@ _STEERING = 16
 class Term(NamedTuple):
     fact: Fact
     log_weight: Expr
-    gap: Expr = algebra.ZERO
+    gap: Expr
     """Where the weight is 0, how far the unit is from having one."""
-    residual: Expr | None = None
+    residual: Expr | None
 
 
 class _Attempt(NamedTuple):
@@ -127,8 +127,8 @@ class Solver:
     def _equate(self, node: Expr, value: Expr) -> None:
         network, tried = self.network, 0
         guard: Expr = TRUE
-        self._flat_is_final = False
         for _ in range(_MOST_STEPS):
+            self._flat_is_final = False
             pivots = list(self._pivots(node, network.influence(node).smooth & ~tried))
             if not pivots:
                 self._check(node, value, guard)
@@ -149,7 +149,6 @@ class Solver:
             if rest is None or is_false(guard):
                 return
             node, tried = rest, -1 if self._flat_is_final else tried | network.bit(successor)
-            self._flat_is_final = False
         raise Unanswerable(f"the mechanism of `{network.title}` has too many cases to be undone")
 
     def _steer(self, inverse: Inverse, guard: Expr) -> None:
@@ -247,8 +246,7 @@ class Solver:
         if isinstance(node, Select):
             own = [frozenset(noises(branch)) for branch in node.branches]
             if len(set(filter(None, own))) > 1 or max(map(len, own)) > 1:
-                selector = network.define(node.selector, guard)
-                guards = [network.define(both(guard, call("==", selector, at))) for at in range(len(own))]
+                guards = network.guards(guard, network.define(node.selector, guard), len(own))
                 return [(branch, value, where) for branch, where in zip(node.branches, guards, strict=True)]
         if isinstance(node, Call) and (known := scalar_value(value)) in (0, 1):
             if node.function == "not":
