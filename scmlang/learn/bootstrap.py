@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -84,10 +84,10 @@ class Bootstrap:
         return np.array(questions.values()).T
 
     @contextmanager
-    def _moving(self) -> Iterator[Callable[[Uncertainty, Tensor], None]]:
+    def _moving(self) -> Iterator[None]:
         points = {each: each.point for own in self.fitting.uncertainties for each in own.learners}
         try:
-            yield lambda own, point: move(own.learners, point)
+            yield
         finally:
             for learner, point in points.items():
                 learner.point = point
@@ -115,10 +115,10 @@ class Bootstrap:
         sizes = [each.dimensions for each in uncertainties]
         scores = _balanced(_REPLICATES, sum(sizes), generator(self.seed)).split(sizes, dim=1) if sizes else ()
         points = [each.replicates(own) for each, own in zip(uncertainties, scores, strict=True)]
-        with self._moving() as put:
+        with self._moving():
             for turn in range(_REPLICATES):
                 for each, own in zip(uncertainties, points, strict=True):
-                    put(each, own[turn])
+                    move(each.learners, own[turn])
                 try:
                     rows.append(self._once(turn)[0])
                 except ScmError:
@@ -146,8 +146,8 @@ class Bootstrap:
                     blend = normals(random, directions.shape[1])
                     ends = []
                     for sign in (1, -1):
-                        with self._moving() as put:
-                            put(own, point + directions @ blend * (sign * step / min(float(blend.norm()), 3)))
+                        with self._moving():
+                            move(own.learners, point + directions @ blend * (sign * step / min(float(blend.norm()), 3)))
                             ends.append(self._once()[0])
                     found.append(np.abs(ends[0] - ends[1]))
                 return np.max(found, axis=0)
@@ -156,8 +156,8 @@ class Bootstrap:
             found |= changes(uncertainty.flat) > uncertainty.slight * usual + 3 * errors + 1e-12 * (1 + np.abs(centre))
             # A latent's labels and sign are arbitrary, and a question about one takes them as they are.
             for rival in () if self._reads_latent() else uncertainty.rivals:
-                with self._moving() as put:
-                    put(uncertainty, rival)
+                with self._moving():
+                    move(uncertainty.learners, rival)
                     noticed = (
                         0.1 * usual / step / math.sqrt(self.fitting.data.total) + 5 * errors + 1e-4 * np.abs(centre)
                     )

@@ -20,10 +20,10 @@ _LEAST_OF_A_VALUE = 10
 
 def features(values: Tensor, type_: Type) -> Tensor:
     """A few bounded columns that show most ways in which a variable can depend on another."""
-    columns = encoded(values, type_) if type_.labels else curves(values, 2)
-    if type_.labels:
-        return columns[:, columns.sum(0).argsort(descending=True)[:12]]
-    return columns
+    if not type_.labels:
+        return curves(values, 2)
+    columns = encoded(values, type_)
+    return columns[:, columns.sum(0).argsort(descending=True)[:12]]
 
 
 def _whitened(columns: Tensor) -> Tensor:

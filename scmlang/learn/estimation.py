@@ -69,7 +69,7 @@ class Estimation:
         needed = [
             each
             for each in self.variables.values()
-            if each.body and (each.learned or not each.noises or self._is_touched(each.name))
+            if each.body and (each.learned or not each.noises or self.pattern.is_touched(each.name))
         ]
         kept = {each.name: started[each.name] for each in needed if self._still_applies(each)}
         fresh = learners_for([each for each in needed if each.name not in kept], unknowns)
@@ -78,17 +78,14 @@ class Estimation:
         self.histories: dict[str, Sequence[Epoch]] = {}
         self._uncertainties: list[Uncertainty] = []
 
-    def _is_touched(self, name: str) -> bool:
-        return bool(self.pattern.members(name)) and bool(self.pattern.gappy(name).any())
-
     def _still_applies(self, variable: Variable) -> bool:
         return (
             variable.name in self.started and self.started[variable.name].variables[variable.name].body == variable.body
         )
 
-    def run(self, chosen: Collection[str] = ()) -> Estimation:
+    def run(self, chosen: Collection[str]) -> Estimation:
         learners, variables = self.learners, self.variables
-        touched = {name for name in learners if self._is_touched(name)}
+        touched = {name for name in learners if self.pattern.is_touched(name)}
         links = {
             name: [f"\x00learner {id(learners[name])}", *self.pattern.members(name) * (name in touched)]
             for name in variables
@@ -121,10 +118,12 @@ class Estimation:
             if is_learned and learner is self.started.get(name):
                 if isinstance(learner, Smooth) and not learner.bases:
                     learner.tolerance = 1e-9
-                is_done = isinstance(learner, Smooth) and learner.is_fitted_to(cases)
-                if not (
-                    is_done and isinstance(learner, Smooth) and (learner.bases or isinstance(learner, LeastSquares))
-                ):
+                is_done = (
+                    isinstance(learner, Smooth)
+                    and (learner.bases or isinstance(learner, LeastSquares))
+                    and learner.is_fitted_to(cases)
+                )
+                if not is_done:
                     learner.improve(cases)
             elif is_learned:
                 history = learn(learner, cases, self.settings.training, self.settings.seed).history

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -67,13 +66,7 @@ def _pulls(learner: Smooth, objective: Objective, key: str) -> tuple[Part, Tenso
     return part, pulls, bends
 
 
-def learn_features(
-    learner: Smooth,
-    cases: AllCases,
-    settings: Training,
-    seed: int,
-    report: Callable[[float], object] = lambda share: None,
-) -> Learnt:
+def learn_features(learner: Smooth, cases: AllCases, settings: Training, seed: int) -> Learnt:
     waiting = [key for key, basis in learner.bases.items() if not basis.is_ready]
     for key in waiting:
         if isinstance(net := learner.bases[key].net, Kernel):
@@ -89,7 +82,14 @@ def learn_features(
             ] not in learner.net_slots(key):
                 _tune_prior(learner, cases, key)
     perceptrons = [key for key in waiting if isinstance(learner.bases[key].net, Mlp)]
-    return _train_perceptrons(learner, cases, perceptrons, settings, seed, report) if perceptrons else Learnt([])
+    return _train_perceptrons(learner, cases, perceptrons, settings, seed) if perceptrons else Learnt([])
+
+
+def _set_precision(learner: Smooth, key: str, precision: Tensor) -> None:
+    """Of a network's prior, with the point left where it is."""
+    point = learner.point
+    learner.set_basis(key, replace(learner.bases[key], precision=precision))
+    learner.point = point
 
 
 def _tune_prior(learner: Smooth, cases: AllCases, key: str) -> None:
@@ -103,16 +103,13 @@ def _tune_prior(learner: Smooth, cases: AllCases, key: str) -> None:
         change = min(max(used / max(float(precision @ learner.point[slots].square()), 1e-9), 0.05), 20)
         if 0.7 < change < 1.4:
             break
-        point, tuned = learner.point, basis.precision.clone()
+        tuned = basis.precision.clone()
         tuned[:, 1:] *= change
-        learner.set_basis(key, replace(basis, precision=tuned))
-        learner.point = point
+        _set_precision(learner, key, tuned)
         learner.improve(cases)
 
 
-def _train_perceptrons(
-    learner: Smooth, cases: AllCases, keys: list[str], settings: Training, seed: int, report: Callable[[float], object]
-) -> Learnt:
+def _train_perceptrons(learner: Smooth, cases: AllCases, keys: list[str], settings: Training, seed: int) -> Learnt:
     """On the likelihood itself, together with the other unknowns. Everything moves in units that the data set."""
     objective, random, start = learner.objective(cases), generator(seed), learner.point
     parts, uses = objective.parts, {key: _uses(objective, key) for key in keys}
@@ -161,7 +158,7 @@ def _train_perceptrons(
 
     rows = torch.cat([torch.arange(part.cases.size) if part.cases.rows is None else part.cases.rows for part in parts])
     parameters = [moves, *(each for net in nets.values() for each in net.parameters())]
-    history, held = train(loss, dict.fromkeys(parameters, 1.0), rows, settings, random, report=report)
+    history, held = train(loss, dict.fromkeys(parameters, 1.0), rows, settings, random)
     learner.point = torch.addcmul(start, units, moves.detach())
     held = held[held < parts[0].cases.size]
     learnt = Learnt(history, held, logs(0, held, learner.links.values(learner.point)).detach())
@@ -172,8 +169,6 @@ def _train_perceptrons(
     for key in keys:
         _, _, bends = _pulls(learner, learner.objective(cases), key)
         typical = (bends.sum(0) / (bends > 0).sum(0)).nan_to_num(0).maximum(0.1 / scales[key].square())
-        point, basis = learner.point, learner.bases[key]
-        learner.set_basis(key, replace(basis, precision=(_PRIOR_ROWS * typical)[:, None].expand(basis.mean.shape)))
-        learner.point = point
+        _set_precision(learner, key, (_PRIOR_ROWS * typical)[:, None].expand(learner.bases[key].mean.shape))
     learner.improve(cases)
     return learnt

@@ -28,7 +28,7 @@ from scmlang.learn.preparing import Prepared
 from scmlang.learn.report import SIMULATION_ONLY, Coefficient, FitReport, Mechanism
 from scmlang.learn.solution import Solution
 from scmlang.learn.uncertainty import Uncertainty
-from scmlang.learn.unknowns import titles_in
+from scmlang.learn.unknowns import scalar_key, titles_in
 from scmlang.nets import Callee
 from scmlang.syntax.editing import Editor
 
@@ -141,11 +141,11 @@ class Fitting:
         for learner in self.learners:
             for unknown, value in zip(learner.unknowns.values(), self._natural(learner, rounded), strict=True):
                 found.setdefault(self._keys.get(unknown.key, unknown.key), {})[unknown.position] = value
-            nets |= {self._keys.get(key, key): net for key, net in learner.networks(learner.point).items()}
+            nets |= {self._keys.get(key, key): net for key, net in learner.networks().items()}
         values = {}
         for key, own in found.items():
             shape = self._shapes[key]
-            rest = (self.solution.unknowns.get(f"{key}#{at}") for at in range(math.prod(shape)))
+            rest = (self.solution.unknowns.get(scalar_key(key, at)) for at in range(math.prod(shape)))
             values[key] = build.array(
                 [own.get(at, (each and each.start) or 0.0) for at, each in enumerate(rest)], shape
             )
@@ -170,7 +170,7 @@ class Fitting:
                 f"The graph takes these roots as independent, but in the data they are not: {pairs}. "
                 "Join them by an edge, or use `query --fit`, which takes the roots from the rows."
             )
-            found.append(Finding("dependent roots", self.solution.dependent[0][0], text))
+            found.append(Finding("dependent roots", dependent[0][0], text))
         return found
 
     @lazy

@@ -76,7 +76,7 @@ class Learner(ABC):
     def log_prior(self) -> float:
         return 0.0
 
-    def networks(self, point: Tensor) -> dict[str, Network]:
+    def networks(self) -> dict[str, Network]:
         return {}
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from scmlang.compile.evaluator import Evaluator
 from scmlang.compile.operations import as_number
-from scmlang.compile.plan import Plan
 from scmlang.errors import ModelError, Unanswerable
 from scmlang.families.elementwise import lazy
 from scmlang.families.rank import Rank
@@ -65,8 +64,7 @@ class Columns(NamedTuple):
 
 class _Formulas:
     def __init__(self, network: Network, formulas: Sequence[Expr]) -> None:
-        self.outputs = [network.name(each) for each in formulas]
-        self.plan: Plan = network.plan(self.outputs)
+        self.plan = network.plan([network.name(each) for each in formulas])
 
     def run(self, block: Evaluator) -> list[Tensor]:
         return [as_number(value) for _, value in self.plan.run(block, fill=False)]

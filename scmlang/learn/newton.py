@@ -40,9 +40,9 @@ class Curvature(NamedTuple):
         kept = self.sizes.abs() > flat
         return self.scale[:, None] * self.directions[:, kept] * self.sizes[kept].abs().rsqrt()
 
-    def flat_directions(self, flat: float = FLAT) -> Tensor:
+    def flat_directions(self) -> Tensor:
         """On the common scale, a column each."""
-        return self.directions[:, self.sizes.abs() <= flat]
+        return self.directions[:, self.sizes.abs() <= FLAT]
 
 
 class Outcome(NamedTuple):

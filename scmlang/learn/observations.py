@@ -58,7 +58,7 @@ def distinct_rows(columns: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor
         if (
             count
             and not column.clamp(min=-1).frac().any()
-            and -1e300 <= column.masked_fill(column == -1e300, 0).min() >= 0
+            and column.masked_fill(column == -1e300, 0).min() >= 0
             and column.max() < 255
         ):
             codes, levels = column.clamp(min=-1).long() + 1, max(int(column.clamp(min=-1).max()), 0) + 2

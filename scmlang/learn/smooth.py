@@ -68,6 +68,14 @@ class Smooth(Learner):
     def title(self) -> str:
         return listing(dict.fromkeys(f"`{each.title}`" for each in self.variables.values()), 6)
 
+    @property
+    def has_one_peak(self) -> bool:
+        return all(each.has_one_peak for each in self.likelihoods.values())
+
+    @property
+    def has_moving_ends(self) -> bool:
+        return any(each.has_moving_ends for each in self.likelihoods.values())
+
     def net_slots(self, key: str) -> Tensor:
         """A row for each output."""
         start = len(self.unknowns)
@@ -150,6 +158,9 @@ class Smooth(Learner):
             self._objective = own, Objective(parts, self.links, *self._prior())
         return self._objective[1]
 
+    def _on_few(self, cases: AllCases, most: int) -> Objective:
+        return self.objective({name: cases[name].few(most) for name in self.likelihoods})
+
     def forget_cases(self, *, wholly: bool = True) -> None:
         self._objective, self._designs = None, {}
         for basis in self.bases.values() if wholly else ():
@@ -176,11 +187,10 @@ class Smooth(Learner):
             self.require_possible(self.objective(cases), self.point)
             return
         given = [at for at, each in enumerate(self.unknowns.values()) if each.start is not None]
-        one_peak = all(each.has_one_peak for each in self.likelihoods.values())
-        points = [self._first_point(cases, kept) for kept in ([[]] if one_peak or not given else [given, []])]
-        self.point = points[0] if one_peak else self._best_of(cases, points)
+        points = [self._first_point(cases, kept) for kept in ([[]] if self.has_one_peak or not given else [given, []])]
+        self.point = points[0] if self.has_one_peak else self._best_of(cases, points)
         if any(own.size > 2 * _TO_WARM_UP for own in cases.values()):
-            few = self.objective({name: cases[name].few(_TO_WARM_UP) for name in self.likelihoods})
+            few = self._on_few(cases, _TO_WARM_UP)
             warm = maximise_within_ends(few, self.point, 30, 0.1).point
             self.point = warm if math.isfinite(self.objective(cases).value(warm)) else self.point
         self.improve(cases)
@@ -216,7 +226,7 @@ class Smooth(Learner):
             is_location = predictor.role in ("location", "log location") and slot not in self.links.bounded
             if not settled and (term in levels or not levels):
                 to_search[slot] = None
-                if is_location and not any(each.has_moving_ends for each in self.likelihoods.values()):
+                if is_location and not self.has_moving_ends:
                     del to_search[slot]
         point = self.point.clone()
         point[: len(values)] = self._point_of(reals(values))
@@ -229,10 +239,8 @@ class Smooth(Learner):
                 for at in self.net_slots(key)[:, 1:].flatten().tolist()
             ),
         ]
-        point = starts.regressed(
-            self.objective({name: cases[name].few(_TO_WARM_UP) for name in self.likelihoods}), point, kept
-        )
-        few = {name: _with_extremes(name, cases[name]) for name in self.likelihoods}
+        point = starts.regressed(self._on_few(cases, _TO_WARM_UP), point, kept)
+        few = {name: _with_extremes(cases[name]) for name in self.likelihoods}
         for _ in range(6):
             objective = self.objective({name: cases[name].at(rows) for name, rows in few.items()})
             point = starts.searched(objective, point, list(to_search))
@@ -251,7 +259,7 @@ class Smooth(Learner):
         """The best that Newton's method makes of these points, and of others near them, on some of the cases."""
         whole = self.objective(cases)
         points = [point for point in points if math.isfinite(whole.value(point))] or points[:1]
-        few, random = self.objective({name: cases[name].few(_TO_COMPARE) for name in self.likelihoods}), generator(0)
+        few, random = self._on_few(cases, _TO_COMPARE), generator(0)
         if not math.isfinite(few.value(points[0])):
             return points[0]
         outcomes = [
@@ -327,11 +335,11 @@ class Smooth(Learner):
     def jacobian(self) -> Tensor:
         return self.mixing @ self.links.jacobian(self.point)[: len(self.unknowns)]
 
-    def networks(self, point: Tensor) -> dict[str, Network]:
-        return {key: basis.network(point[self.net_slots(key)]) for key, basis in self.bases.items()}
+    def networks(self) -> dict[str, Network]:
+        return {key: basis.network(self.point[self.net_slots(key)]) for key, basis in self.bases.items()}
 
 
-def _with_extremes(name: str, cases: Cases) -> Tensor:
+def _with_extremes(cases: Cases) -> Tensor:
     """A few cases, among them those with each column's least and greatest value."""
     ends = [end for column in cases.values.values() for end in (column.argmin(), column.argmax())]
     return torch.cat([evenly(cases.size, _TO_SEARCH), torch.stack(ends[:32])]).unique()

@@ -69,7 +69,7 @@ class Solution:
         """Whole rows may be a biased few, so by hidden cells a plain mechanism stands until imputed rows refute it."""
         choices, observations = self.choices, self.observations
         pattern = Pattern(choices.working(), observations)
-        touched = [name for name in choices.targets if pattern.members(name) and pattern.gappy(name).any()]
+        touched = [name for name in choices.targets if pattern.is_touched(name)]
         sources = dict.fromkeys(choices.targets, observations)
         rough = [name for name in touched if not self._has_whole_rows(name)]
         if rough:

@@ -14,11 +14,12 @@ from scmlang.learn.objective import Objective, Part
 from scmlang.learn.observations import reals
 
 _IMPOSSIBLE = 1e3
+_MOST_KNEES = 6
 _POWERS = 10 ** (reals(range(-30, 31)) / 2)
 _LOGS = reals(range(-30, 31))
 
 
-def regressed(objective: Objective, point: Tensor, kept: Collection[int] = ()) -> Tensor:
+def regressed(objective: Objective, point: Tensor, kept: Collection[int]) -> Tensor:
     """The point with each location fitted to its variable by least squares, but for the `kept` coordinates."""
     point, fixed = point.clone(), {*kept, *objective.links.bounded}
     for part in objective.parts:
@@ -62,7 +63,7 @@ def _landmarks(parts: Sequence[Part]) -> Tensor:
     return torch.cat(found)
 
 
-def searched(objective: Objective, point: Tensor, coordinates: Sequence[int], sweeps: int = 2) -> Tensor:
+def searched(objective: Objective, point: Tensor, coordinates: Sequence[int]) -> Tensor:
     """The point with each of these coordinates in turn at the best of many values, on every scale."""
     free = torch.cat([_POWERS, -_POWERS, _LOGS, _landmarks(objective.parts)])
     for sweep in range(8):
@@ -74,7 +75,7 @@ def searched(objective: Objective, point: Tensor, coordinates: Sequence[int], sw
             merits = _merits(objective, objective.links.within(points))
             # Among equals, the current value stays.
             point = points[int((merits >= merits.max() - 1e-9).byte().argmax())]
-        enough = sweep + 1 >= min(sweeps, len(coordinates)) and math.isfinite(objective.value(point))
+        enough = sweep + 1 >= min(2, len(coordinates)) and math.isfinite(objective.value(point))
         if enough or torch.equal(before, point):
             break
     return point
@@ -91,7 +92,7 @@ def jittered(objective: Objective, point: Tensor, noise: Tensor) -> Tensor:
     return point
 
 
-def with_knees(objective: Objective, point: Tensor, most: int = 6) -> list[Tensor]:
+def with_knees(objective: Objective, point: Tensor) -> list[Tensor]:
     """Points at which something like `x - k` changes sign among the cases, as it must for a hinge or step to matter."""
     found = []
     for part in objective.parts:
@@ -102,4 +103,4 @@ def with_knees(objective: Objective, point: Tensor, most: int = 6) -> list[Tenso
                     values = objective.links.values(point)
                     values[slot] = -knee / slope
                     found.append(objective.links.point(values))
-    return [each for each in found if math.isfinite(objective.value(each))][:most]
+    return [each for each in found if math.isfinite(objective.value(each))][:_MOST_KNEES]

@@ -102,11 +102,8 @@ class Table(Learner):
         return torch.zeros((), dtype=torch.int32) if cell is None else cell.to(torch.int32)
 
     def probabilities(self, point: Tensor) -> Tensor:
-        return self.from_counts(zeros(*self.free.shape).masked_scatter_(self.free, point.square()))
-
-    def from_counts(self, counts: Tensor) -> Tensor:
-        counts = counts * self.free
-        shares = counts / counts.sum(-1, keepdim=True).clamp(min=1e-300)
+        squares = zeros(*self.free.shape).masked_scatter_(self.free, point.square())
+        shares = squares / squares.sum(-1, keepdim=True).clamp(min=1e-300)
         return self.fixed + shares * (1 - self.fixed.sum(1, keepdim=True))
 
     def _counted(self, cases: Cases) -> Tensor:

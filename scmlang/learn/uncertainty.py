@@ -102,7 +102,7 @@ class OfSmooth(Uncertainty):
         self.total = sum(cases[name].total for name in learner.variables)
         information, count = learner.information(cases), len(learner.unknowns)
         self.curvature = Curvature.of(information)
-        if not all(each.has_one_peak for each in learner.likelihoods.values()):
+        if not learner.has_one_peak:
             self.curvature = self._without_flats(information)
         self.root, name = self.curvature.root(), next(iter(learner.variables))
         unseen = information.diagonal() == 0
@@ -114,12 +114,11 @@ class OfSmooth(Uncertainty):
             [tangled * math.sqrt(self.total), torch.eye(len(unseen), dtype=torch.float64)[:, unseen]], dim=1
         )
         self.visible = self.root[:, self.root[self.separated].abs().sum(0) < 1e-6] * math.sqrt(self.total)
-        moved = (learner.jacobian() @ tangled).norm(dim=1) > 1e-5 * self.curvature.scale[
-            :count
-        ] * learner.jacobian().diagonal().abs()
+        jacobian = learner.jacobian()
+        moved = (jacobian @ tangled).norm(dim=1) > 1e-5 * self.curvature.scale[:count] * jacobian.diagonal().abs()
         self.open = moved | unseen[:count] | self.separated[:count]
         self.findings = findings = []
-        if moved.any() and all(each.has_one_peak for each in learner.likelihoods.values()):
+        if moved.any() and learner.has_one_peak:
             text = f"in {learner.title}, the terms {self._titles(moved)} are collinear"
             if not chosen:
                 raise ModelError.at(
@@ -199,7 +198,7 @@ class OfSmooth(Uncertainty):
             objective = Objective(objective.parts, learner.links, objective.precision + ridge, objective.prior_mean)
             point, _, _, _, information = maximise(objective, point.masked_fill(self.separated, 0))
             root = Curvature.of(information, learner.links.held(point)).root()
-        if any(each.has_moving_ends for each in learner.likelihoods.values()) or objective.is_kinked:
+        if learner.has_moving_ends or objective.is_kinked:
             return point, root
         scatter = zeros(len(point), len(point))
         for part, slopes in zip(objective.parts, objective.slopes(point), strict=True):
@@ -211,10 +210,7 @@ class OfSmooth(Uncertainty):
                 scatter, {pair: own[:, *pair] if self.are_counts else part.weighed(own[:, *pair]) for pair in pairs}
             )
         jacobian = learner.links.jacobian(point)
-        sizes, turn = torch.linalg.eigh(
-            root.T @ (jacobian.T @ scatter @ jacobian + torch.diag(objective.precision)) @ root
-        )
-        return point, root @ turn * sizes.clamp(min=0).sqrt()
+        return point, sandwich(root, jacobian.T @ scatter @ jacobian + torch.diag(objective.precision))
 
     @property
     def dimensions(self) -> int:
@@ -226,6 +222,12 @@ class OfSmooth(Uncertainty):
         bounded = self.learner.links.bounded
         moves[:, bounded] = moves[:, bounded].clamp(-4, 4)
         return centre + moves
+
+
+def sandwich(root: Tensor, scatter: Tensor) -> Tensor:
+    """A root of the covariance, from one of the inverse information and from the scores' scatter."""
+    sizes, turn = torch.linalg.eigh(root.T @ scatter @ root)
+    return root @ turn * sizes.clamp(min=0).sqrt()
 
 
 def widening(degrees: float) -> float:

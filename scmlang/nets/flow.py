@@ -16,7 +16,16 @@ from scmlang.ir import build
 from scmlang.ir.nodes import Apply, Expr, Net
 from scmlang.ir.types import REAL
 from scmlang.nets.drawing import Drawing
-from scmlang.nets.network import Indicators, flat, joined, parameter, randomise_layers, weight_penalty, with_hidden
+from scmlang.nets.network import (
+    Indicators,
+    flat,
+    hidden_layers,
+    joined,
+    parameter,
+    randomise_layers,
+    weight_penalty,
+    with_hidden,
+)
 
 _SPREAD_GAIN, _SHAPE_GAIN = 0.3, 0.1
 """The spread and the shape follow the parents more slowly than the place does, so they stay put unless they must."""
@@ -26,8 +35,7 @@ class Flow(Drawing):
     def __init__(self, node: Net) -> None:
         super().__init__(node)
         sizes = [self.inputs + self.size - 1, *node.hidden]
-        self.weights = nn.ParameterList(parameter(after, before) for before, after in itertools.pairwise(sizes))
-        self.biases = nn.ParameterList(parameter(size) for size in node.hidden)
+        self.weights, self.biases = hidden_layers(sizes)
         self.head, self.bias = parameter(self.size, KNOTS, sizes[0] + sizes[-1]), parameter(self.size, KNOTS)
         self.is_bent = True
         """Training starts without the splines, which is quicker, and finds the place and the spread more surely."""

@@ -150,8 +150,7 @@ class Layers(nn.Module):
     def __init__(self, sizes: Sequence[int], outputs: int, activation: str = "silu") -> None:
         super().__init__()
         self.activation = activation
-        self.weights = nn.ParameterList(parameter(after, before) for before, after in itertools.pairwise(sizes))
-        self.biases = nn.ParameterList(parameter(size) for size in sizes[1:])
+        self.weights, self.biases = hidden_layers(sizes)
         self.head, self.bias = parameter(outputs, sizes[0] + sizes[-1]), parameter(outputs)
 
     def randomise(self, random: torch.Generator) -> None:
@@ -160,6 +159,12 @@ class Layers(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return nn.functional.linear(with_hidden(rows, self.weights, self.biases, self.activation), self.head, self.bias)
+
+
+def hidden_layers(sizes: Sequence[int]) -> tuple[nn.ParameterList, nn.ParameterList]:
+    """The weights and the biases, given the width of the inputs and then of each layer."""
+    weights = nn.ParameterList(parameter(after, before) for before, after in itertools.pairwise(sizes))
+    return weights, nn.ParameterList(map(parameter, sizes[1:]))
 
 
 def randomise_layers(weights: Any, biases: Any, random: torch.Generator) -> None:

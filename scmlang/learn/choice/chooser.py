@@ -12,7 +12,7 @@ from scmlang.ir.printer import show_number
 from scmlang.ir.types import INT
 from scmlang.learn.choice.continuous import choose_continuous, within_support
 from scmlang.learn.choice.finite import choose_finite
-from scmlang.learn.choice.means import CONSTANT, Search, Slot
+from scmlang.learn.choice.means import Search, Slot
 from scmlang.learn.choice.screens import Screens
 from scmlang.learn.choice.trials import Bench, Column, Form, Trial, better
 from scmlang.learn.flexible import standardised
@@ -119,11 +119,8 @@ def _exact(bench: Bench, text: str) -> Trial | None:
 
 
 def _counts(bench: Bench) -> Trial | None:
-    def rate(slot: Slot) -> str:
-        return "?" if slot is CONSTANT else f"exp({slot.text})"
-
     def form(slot: Slot, spread: bool) -> Form:
-        text = f"NegativeBinomial(mean={rate(slot)}, dispersion=?)" if spread else f"Poisson({rate(slot)})"
+        text = f"NegativeBinomial(mean={slot.positive}, dispersion=?)" if spread else f"Poisson({slot.positive})"
         return Form(f"~ {text}", ", ".join(filter(None, ["negative binomial" if spread else "Poisson", slot.about])))
 
     screens = Screens(bench)
@@ -189,4 +186,4 @@ def _mixed_with(bench: Bench, atoms: list[float], whole: bool) -> Trial | None:
     if trial is None or not whole:
         return trial
     logs = torch.where(codes > 0, gate[0].logs, trial.logs)
-    return trial._replace(written=Form(f"= round({form.text[2:]})", f"{form.about}, rounded"), logs=logs)
+    return trial._replace(written=form.rounded, logs=logs)

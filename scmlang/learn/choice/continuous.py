@@ -36,18 +36,16 @@ class Shape(NamedTuple):
     @property
     def form(self) -> Form:
         text, noise = self.family
-        scale = "?" if self.scale is CONSTANT else f"exp({self.scale.text})"
         about = f"{self.mean.about}, {noise}" if self.mean.about else noise.removesuffix(" noise")
         spread = "" if self.scale is CONSTANT else " that depends on the parents"
-        return Form("~ " + text.format(mean=self.mean.text, scale=scale), about + spread)
+        return Form("~ " + text.format(mean=self.mean.text, scale=self.scale.positive), about + spread)
 
 
 def ranks(trial: Trial, bench: Bench, values: Tensor | None = None) -> Tensor | None:
     """The normal scores of the cases, or those that they would have with these values."""
-    name, cases, learner = bench.target.name, bench.cases, trial.smooth
-    predictors = learner.predictors(name, cases.values, cases.size)
+    name, cases = bench.target.name, bench.cases
     own = cases.values if values is None else {**cases.values, name: values}
-    return learner.likelihoods[name].score(own, predictors)
+    return trial.smooth.likelihoods[name].score(own, bench.predictors(trial))
 
 
 def _looks_right(trial: Trial, bench: Bench, level: float = 0.01) -> bool:
@@ -120,8 +118,7 @@ def _with_noise(bench: Bench, screens: Screens, family: str, found: Found, alone
         if gamma and alone and bench.parents:
             own.append(steady.multiplied(gamma, shape.mean.text, f"{shape.mean.about} in logs, {{}}", bench))
         return own
-    scale = "?" if shape.scale is CONSTANT else f"exp({shape.scale.text})"
-    added = steady.added(base, shape.mean.text, scale, about, bench) if alone and bench.parents else None
+    added = steady.added(base, shape.mean.text, shape.scale.positive, about, bench) if alone and bench.parents else None
     # With very long tails, or sharp edges about a small cell's mean, least squares wastes most of what the rows say.
     if added and (2.2 if bench.cell_counts(64) is not None else 0) < scores.pow(4).mean() < 15:
         return [base, added]
@@ -150,7 +147,7 @@ def _bounded_forms(bench: Bench) -> Iterator[Form]:
             ends = max(start, 0) if low >= 0 else start, min(end, 1) if low >= 0 and high <= 1 else end
             yield Form("~ Uniform({:.12g}, {:.12g})".format(*ends), "uniform")
     if low > 0 and high < 1:
-        shape = f"exp({linear(bench.terms).text})" if bench.parents else "?"
+        shape = linear(bench.terms).positive
         yield Form(f"~ Beta({shape}, {shape})", "linear, beta" if bench.parents else "beta")
     if low > 0 and not bench.parents:
         yield Form("~ Gamma(?, scale=?)", "gamma")
@@ -169,13 +166,7 @@ def _with_components(bench: Bench, best: Trial) -> Trial:
 def within_support(trial: Trial, bench: Bench, *, whole: bool = False, atoms: Sequence[float] = ()) -> Trial:
     """Kept to a sign, to 0 to 1, or within its point masses, if every row is; and rounded if the values are whole."""
     if own := trial.written:
-        return (
-            trial._replace(
-                written=Form(f"= round({own.text[2:]})", f"{own.about}, rounded"), logs=trial.logs.clamp(max=0)
-            )
-            if whole
-            else trial
-        )
+        return trial._replace(written=own.rounded, logs=trial.logs.clamp(max=0)) if whole else trial
     observed, text = bench.observed, trial.form.text
     low, high = map(float, observed.aminmax())
     ends = {"low": -0.5 if whole else 0.0} if low >= 0 else {"high": 0.5 if whole else 0.0} if high <= 0 else {}
@@ -191,12 +182,11 @@ def within_support(trial: Trial, bench: Bench, *, whole: bool = False, atoms: Se
             bounds.append(f"{side}={show_number(end)}")
             leak += float(chances.mean())
     text = f"~ Truncated({text[2:]}, {', '.join(bounds)})" if bounds else text
-    about = trial.form.about + ", truncated" * bool(bounds)
+    form = Form(text, trial.form.about + ", truncated" * bool(bounds))
     if leak > 1e-3:
-        trial = bench.trial(Form(text, about), start=[trial]) or trial
+        trial = bench.trial(form, start=[trial]) or trial
     if not whole:
-        return trial._replace(written=Form(text, about))
-    rounded = Form(f"= round({text[2:]})", about + ", rounded")
+        return trial._replace(written=form)
     # Where the noise spans only a few whole numbers, a density is a poor stand-in for their probabilities.
-    exact = bench.trial(rounded, start=[trial]) if trial.logs.nanmedian() > -2 else None
-    return exact or trial._replace(written=rounded, logs=trial.logs.clamp(max=0))
+    exact = bench.trial(form.rounded, start=[trial]) if trial.logs.nanmedian() > -2 else None
+    return exact or trial._replace(written=form.rounded, logs=trial.logs.clamp(max=0))

@@ -19,6 +19,11 @@ class Slot(NamedTuple):
     text: str
     about: str
 
+    @property
+    def positive(self) -> str:
+        """Its text, for an argument that has to be above 0."""
+        return "?" if self is CONSTANT else f"exp({self.text})"
+
 
 CONSTANT = Slot("?", "")
 

@@ -17,21 +17,17 @@ from scmlang.learn.choice.screens import Screens
 from scmlang.learn.choice.trials import Bench, Form, Trial
 from scmlang.learn.flexible import chi2_tail, self_normalised
 from scmlang.learn.newton import inverse_root
-from scmlang.learn.observations import generator, zeros
+from scmlang.learn.observations import generator
 
 _LEVEL = 0.2
 """It is high, as what a false alarm falls back on is nearly as good."""
 _MOST_CLIPPED = 0.003
 
 
-def _predictors(trial: Trial, bench: Bench) -> list[Tensor]:
-    return trial.smooth.predictors(bench.target.name, bench.cases.values, bench.cases.size)
-
-
 def keeps_the_mean(trial: Trial, bench: Bench, screens: Screens) -> bool:
     """By a test of whether its misses have mean 0, and no slope in any parent."""
     name, learner, rows = bench.target.name, trial.smooth, screens.rows
-    means = learner.likelihoods[name].mean(bench.cases.values, _predictors(trial, bench))
+    means = learner.likelihoods[name].mean(bench.cases.values, bench.predictors(trial))
     if means is None:
         return False
     products = (bench.observed - means)[rows, None] * torch.nn.functional.pad(screens.inputs, (1, 0), value=1)
@@ -43,9 +39,11 @@ def keeps_the_mean(trial: Trial, bench: Bench, screens: Screens) -> bool:
     return chi2_tail(*self_normalised(products)) > _LEVEL
 
 
-def _written(trial: Trial, text: str, about: str, logs: Tensor) -> Trial:
+def _written(trial: Trial, bench: Bench, text: str, about: str, logs: Tensor) -> Trial:
     """It pays for leaving a row out as much as the trial did."""
-    name = next(iter(trial.learner.variables))
+    name = bench.target.name
+    spent = trial.smooth.log_likelihood(name, bench.cases.values).mean() - trial.logs.nanmean()
+    logs = logs - spent.clamp(min=0)
     return trial._replace(
         written=Form(text, about), logs=logs - (len(trial.smooth.likelihoods[name].predictors) + 2) / len(logs)
     )
@@ -53,7 +51,7 @@ def _written(trial: Trial, text: str, about: str, logs: Tensor) -> Trial:
 
 def added(normal: Trial, mean: str, scale: str, about: str, bench: Bench) -> Trial | None:
     """The normal trial's mean and spread, with noise shaped as its residuals are. None if it leaves the support."""
-    means, scales = _predictors(normal, bench)
+    means, scales = bench.predictors(normal)
     scales = scales if scale == "?" else scales.exp()
     residuals = (bench.observed - means) / scales
     noise = max(filter(None, [best_shape(residuals), humps(residuals)]), key=lambda each: each.merit)
@@ -68,23 +66,20 @@ def added(normal: Trial, mean: str, scale: str, about: str, bench: Bench) -> Tri
     reach = 2 * float(residuals.abs().max()) * scales
     if (means - reach < ends[0]).any() or (means + reach > ends[1]).any():
         text = f"clip({text}, {show_number(float(f'{ends[0]:.1g}'))}, {show_number(ends[1])})"
-    spent = normal.smooth.log_likelihood(bench.target.name, bench.cases.values).mean() - normal.logs.nanmean()
-    return _written(
-        normal, f"= {text}", about.format(noise.about), noise.logs - scales.log() - spent.clamp(min=0) + zeros(1)
-    )
+    return _written(normal, bench, f"= {text}", about.format(noise.about), noise.logs - scales.log())
 
 
 def multiplied(gamma: Trial, mean: str, about: str, bench: Bench) -> Trial:
     """The gamma trial's mean, times log-normal humps that are shaped as the rows' ratios to it."""
-    shapes, logs = _predictors(gamma, bench)
+    shapes, logs = bench.predictors(gamma)
     ratios = (bench.observed / shapes).log() - logs
     noise = humps(ratios, in_logs=True, least=1)
     if noise is None:
         return gamma
-    spent = gamma.smooth.log_likelihood(bench.target.name, bench.cases.values).mean() - gamma.logs.nanmean()
     return _written(
         gamma,
+        bench,
         f"= ? * exp({mean}) * {noise.standard}",
         about.format(noise.about),
-        noise.logs - bench.observed.log() - spent.clamp(min=0),
+        noise.logs - bench.observed.log(),
     )

@@ -47,6 +47,10 @@ class Form(NamedTuple):
     """From its `~` or `=` on."""
     about: str
 
+    @property
+    def rounded(self) -> Form:
+        return Form(f"= round({self.text[2:]})", f"{self.about}, rounded")
+
 
 class Trial(NamedTuple):
     form: Form
@@ -110,6 +114,9 @@ class Bench:
             for each in self.parents
             for name in columns(each.name, each.type)
         ]
+
+    def predictors(self, trial: Trial) -> list[Tensor]:
+        return trial.smooth.predictors(self.target.name, self.cases.values, self.cases.size)
 
     def of(self, target: Column, values: Tensor, rows: Tensor | None = None) -> Bench:
         """For a part of the problem."""
@@ -181,9 +188,8 @@ class Bench:
             if learnt.validated is not None and learnt.logs is not None:
                 held = torch.full_like(self.observed, math.nan).index_put_((learnt.validated,), learnt.logs)
         # Where there are several peaks, a run that has not settled may be a component closing in on one case.
-        is_regression = learner.likelihoods[self.target.name].has_one_peak
         if learner.outcome and not (
-            learner.outcome.converged or (is_regression and math.isfinite(learner.outcome.value))
+            learner.outcome.converged or (learner.has_one_peak and math.isfinite(learner.outcome.value))
         ):
             return None
         return _left_out(learner, cases) if held is None else held

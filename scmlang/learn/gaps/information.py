@@ -17,7 +17,7 @@ from scmlang.learn.newton import Curvature
 from scmlang.learn.observations import evenly, zeros
 from scmlang.learn.smooth import Smooth
 from scmlang.learn.table import Table
-from scmlang.learn.uncertainty import Uncertainty, widening
+from scmlang.learn.uncertainty import Uncertainty, sandwich, widening
 
 _MOST_SCORES = 2**24
 _WORK_FOR_A_HESSIAN = 1e8
@@ -92,9 +92,7 @@ class OfGaps(Uncertainty):
         rough, point = self._rough, self.em.point
         if not 0 < rough.shape[1] * (self.integrator.size + 5e5) < _WORK_FOR_A_HESSIAN:
             return rough
-        steps = _STEP / (
-            1 + (rough * torch.cat([each.sharpness(self.em.cases) for each in self.learners])[:, None]).norm(dim=0)
-        )
+        steps = _STEP / (1 + (rough * torch.cat([*map(self._sharpness, self.learners)])[:, None]).norm(dim=0))
         try:
             here = self._gradient(point)
             rows = [
@@ -108,8 +106,7 @@ class OfGaps(Uncertainty):
 
     @lazy
     def _sandwich(self) -> Tensor:
-        sizes, turn = torch.linalg.eigh(self._root.T @ self.scatter @ self._root)
-        return self._root @ turn * sizes.clamp(min=0).sqrt()
+        return sandwich(self._root, self.scatter)
 
     def errors(self) -> Tensor:
         if not self.is_measurable:

@@ -145,6 +145,9 @@ class Nodes(Integrator):
             return placing.on_a_line(likelihood, len(problems), random, smooth=not rough)
         return placing.in_space(likelihood, len(problems), axes, random)
 
+    def _highest(self, islands: Tensor, logs: Tensor) -> Tensor:
+        return torch.full_like(reals(self.axes), -math.inf).scatter_reduce_(0, islands, logs, "amax")
+
     def adapt(self) -> None:
         random, kinds = generator(self.seed), (2 * self.axes + self.rough * (self.axes == 1))[self.island_of]
         parts: dict[str, list[tuple[Tensor, dict[str, Tensor]]]] = {name: [] for name in self.variables}
@@ -154,9 +157,7 @@ class Nodes(Integrator):
             for problems in (kinds == kind).nonzero()[:, 0].split(_POINTS_AT_ONCE // size):
                 scores, logs = self._placed(problems, kind // 2, bool(kind % 2), random)
                 walked, own_islands = self._walk(problems, scores), self.island_of[problems]
-                tops = torch.full_like(reals(self.axes), -math.inf).scatter_reduce_(
-                    0, own_islands, logs.amax(1), "amax"
-                )
+                tops = self._highest(own_islands, logs.amax(1))
                 kept = (logs > tops[own_islands, None] + _NEGLIGIBLE) & (walked.known > -math.inf)
                 nodes = count + kept.flatten().cumsum(0).reshape(kept.shape) - 1
                 for name, own in walked.readers.items():
@@ -174,7 +175,7 @@ class Nodes(Integrator):
         self._base = torch.cat(weights) - self._logs()[0]
 
     def _family(self, name: str, parts: list[tuple[Tensor, dict[str, Tensor]]]) -> _Family:
-        whole = (self.pattern.active(name) & ~self.pattern.gappy(name)).nonzero()[:, 0]
+        whole = self.pattern.whole_rows(name)
         nodes = torch.cat([whole[:0], *(own for own, _ in parts)])
         known = self.pattern.values(name, whole)
         values = {each: torch.cat([column, *(own[each] for _, own in parts)]) for each, column in known.items()}
@@ -193,7 +194,7 @@ class Nodes(Integrator):
 
     def _posteriors(self) -> tuple[Tensor, float]:
         (logs, total), islands = self._logs(), self.node_islands
-        tops = torch.full_like(reals(self.axes), -math.inf).scatter_reduce_(0, islands, logs, "amax")
+        tops = self._highest(islands, logs)
         self._require_possible(tops, self.row_of_island)
         shares = (logs - tops[islands]).exp()
         sums = zeros(len(tops)).index_add_(0, islands, shares)

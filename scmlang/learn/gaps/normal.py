@@ -69,8 +69,7 @@ class Normal(Integrator):
 
     def _family(self, name: str) -> _Family:
         pattern, members = self.pattern, self.pattern.members(name)
-        gappy = pattern.gappy(name)
-        rows, whole = gappy[self.rows].nonzero()[:, 0], (pattern.active(name) & ~gappy).nonzero()[:, 0]
+        rows, whole = pattern.gappy(name)[self.rows].nonzero()[:, 0], pattern.whole_rows(name)
         known = pattern.values(name, self.rows[rows])
         known |= {each: known[each].nan_to_num(self.references[each]) for each in members}
         probes = {

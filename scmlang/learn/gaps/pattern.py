@@ -59,6 +59,13 @@ class Pattern:
         """The rows in which its mechanism counts, and has a hidden cell."""
         return self.active(name) & any_of(self.hidden[each] for each in self.members(name))
 
+    def is_touched(self, name: str) -> bool:
+        return bool(self.members(name) and self.gappy(name).any())
+
+    def whole_rows(self, name: str) -> Tensor:
+        """The positions of those in which its mechanism counts, and has no hidden cell."""
+        return (self.active(name) & ~self.gappy(name)).nonzero()[:, 0]
+
     def values(self, name: str, rows: Tensor) -> dict[str, Tensor]:
         """Of it and its parents, NaN where unknown."""
         columns = self.observations.columns
