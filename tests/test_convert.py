@@ -271,3 +271,9 @@ def test_pgmpys_networks_come_and_go():
     assert load(network).sample(99, seed=0).equals(model.sample(99, seed=0))
     assert shape(load(network)) == shape(model)
     assert convert(convert(BALANCING, "pgmpy"), "matrix").to_numpy().tolist() == BALANCING
+
+
+def test_a_format_may_repeat_the_extension(cli, write, tmp_path):
+    model = write("m.scm", "x ~ Normal(0, 1)\ny = 2 * x + Normal(0, 1)\n")
+    assert cli("convert", model, tmp_path / "m.csv", "--format", "csv").status == 0
+    assert cli("convert", model, tmp_path / "m.dot", "--format", "csv").status == 2

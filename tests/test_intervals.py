@@ -174,3 +174,13 @@ def test_a_whole_root_may_have_missing_cells(trial):
     assert scmlang.loads("x\nt(x)\nw(x, t)").query("E(x)", fit=frame).value == pytest.approx(
         50 + 10 * trial.x.mean(), abs=0.3
     )
+
+
+def test_a_table_of_answers_keeps_their_intervals(cli, write, tmp_path):
+    rows, out = scmlang.loads("y ~ Normal(3, 1)").sample(400, seed=0), tmp_path / "answers.csv"
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    assert (
+        cli("query", write("m.scm", "y ~ Normal(?, ?)"), "E(y)", "--fit", tmp_path / "rows.csv", "-o", out).status == 0
+    )
+    written, reach = pd.read_csv(out).loc[0, ["interval_low", "interval_high"]], 1.96 * rows["y"].sem()
+    assert written.tolist() == pytest.approx([rows["y"].mean() - reach, rows["y"].mean() + reach], abs=0.2 * reach)

@@ -481,3 +481,8 @@ def test_a_rank_between_far_components_is_refused():
     assert ask(model, "E(y{z = 1} | z = 0, y = 15)").value == pytest.approx(16)
     with pytest.raises(scmlang.RangeError, match="between a Mixture's components"):
         ask(model, "E(y{z = 1} | z = 0, y = 12)")
+
+
+def test_a_fact_within_the_tolerance_is_not_blamed():
+    with pytest.raises(scmlang.EvidenceError, match=r"a = 1, b = 0$"):
+        ask("a ~ Bernoulli(0.5); b = a; y = 0.5 * a", "E(a | a = 1, b = 0, y = 0.501)", tolerance=0.01)

@@ -328,3 +328,10 @@ def test_means_are_given_the_parents_drawn():
     assert means["b"].requires_grad
     with pytest.raises(scmlang.ModelError, match="the mean of `y` has no formula"):
         scmlang.loads("y = max(0, Normal(0, 1))")(output="mean")
+
+
+@pytest.mark.parametrize("role", ["const ", "param ", ""])
+def test_an_intervention_cannot_make_an_index_fractional(role):
+    model = scmlang.loads(f"const a = [10, 20, 30]\n{role}k = 1\ny = a[k]")
+    with pytest.raises(scmlang.RangeError, match=r"whole number from 0 to 2, but it is 0\.5"):
+        model.do("k = 0.5").sample(1, seed=0)

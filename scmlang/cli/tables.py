@@ -71,5 +71,9 @@ def write_answers(path: str, answers: Sequence[Answer]) -> None:
         own = [answer.at.get(key) for answer in answers]
         mixed = any(isinstance(each, str) for each in own)
         fields[key + "_" * (key in fields)] = [each if each is None or not mixed else str(each) for each in own]
+    for at, end in enumerate(("low", "high")) if any(answer.interval for answer in answers) else ():
+        fields[f"interval_{end}" + "_" * (f"interval_{end}" in fields)] = [
+            answer.interval[at] if answer.interval else None for answer in answers
+        ]
     with writing_table(path, list(fields)) as writer:
         writer.write(writer.encode([writer.as_text(pa.array(column)) for column in fields.values()]))
