@@ -56,7 +56,7 @@ class Fitting:
         self.solution = solution = Solution(own, given, settings, roots_matter=roots_matter)
         self.choices, self.estimation = solution.choices, solution.estimation
         self.roots = solution.roots + [
-            name for each in given - division.deep for name in columns(each, shallow.variables[each].type)
+            name for each in sorted(given - division.deep) for name in columns(each, shallow.variables[each].type)
         ]
         self.learners, self.uncertainties = solution.learners, solution.uncertainties
         editor = Editor(division.program)

@@ -211,10 +211,9 @@ class Sheet:
         units = decoded_units(decoders, types, self.count, 0, self.label, self._coded)
         empty = {name for name in units.gaps if np.isnan(units.columns[name]).all()}
         for variable in (each for each in variables.values() if each.role == "endogenous"):
-            if lacking := empty.intersection(columns(variable.name, variable.type)):
+            if lacking := [name for name in columns(variable.name, variable.type) if name in empty]:
                 raise ScmError(
-                    f"the column `{lacking.pop()}` of {self.origin} is empty. If it was not measured, "
-                    "declare it `latent`"
+                    f"the column `{lacking[0]}` of {self.origin} is empty. If it was not measured, declare it `latent`"
                 )
         values = _as_tensors((name, own) for name, own in units.columns.items() if name not in empty - {self.weights})
         weights = values.pop(self.weights or "", None)
