@@ -452,3 +452,9 @@ def test_ordered_categories_keep_their_order(rows):
     fitted = fit("g", rows.assign(g=pd.Categorical(rows.g, ["c", "a", "b"], ordered=True)))
     assert fitted.variables["g"].type.labels == ("c", "a", "b")
     assert "gumbel" not in fitted.program.source.text
+
+
+def test_an_empty_array_is_named_by_its_first_column():
+    data = pd.DataFrame({"y": [1.0, 2.0, 4.0], **{f"x[{at}]": np.nan for at in range(3)}})
+    with pytest.raises(scmlang.ScmError, match=r"x\[0\]"):
+        scmlang.loads("x: real[3]\ny ~ Normal(?, ?)").fit(data)

@@ -1,6 +1,9 @@
 """`query --fit`: published answers, and intervals that cover the truth."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -184,3 +187,19 @@ def test_a_table_of_answers_keeps_their_intervals(cli, write, tmp_path):
     )
     written, reach = pd.read_csv(out).loc[0, ["interval_low", "interval_high"]], 1.96 * rows["y"].sem()
     assert written.tolist() == pytest.approx([rows["y"].mean() - reach, rows["y"].mean() + reach], abs=0.2 * reach)
+
+
+def test_an_interval_does_not_depend_on_the_process():
+    script = """
+import numpy as np, pandas as pd, scmlang
+random = np.random.default_rng(0)
+rows = pd.DataFrame({f"{name}[{at}]": random.integers(0, 3, 80) * 1.0 for name in "ab" for at in range(33)})
+rows["y"] = rows["a[0]"] + rows["b[0]"] + random.normal(size=80)
+model = scmlang.loads("a: real[33]; b: real[33]; y ~ Normal(? * a[0] + ? * b[0], ?)")
+print(model.query("E(y)", fit=rows, seed=0).interval)
+"""
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first == second != b""
