@@ -195,7 +195,7 @@ import numpy as np, pandas as pd, scmlang
 random = np.random.default_rng(0)
 rows = pd.DataFrame({f"{name}[{at}]": random.integers(0, 3, 80) * 1.0 for name in "ab" for at in range(33)})
 rows["y"] = rows["a[0]"] + rows["b[0]"] + random.normal(size=80)
-model = scmlang.loads("a: real[33]; b: real[33]; y ~ Normal(? * a[0] + ? * b[0], ?)")
+model = scmlang.loads("a: real[33]\\nb: real[33]\\ny ~ Normal(? * a[0] + ? * b[0], ?)")
 print(model.query("E(y)", fit=rows, seed=0).interval)
 """
     first, second = (
