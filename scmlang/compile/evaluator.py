@@ -124,7 +124,7 @@ class Evaluator(Arithmetic):
         if self._checked_later(dist, name):
             return self.aligned(value, arg.type.shape, shape)
         allowed = SIGNATURES[dist.family].range(name)
-        if type(arg) is not Const or len(arg.values) > 16 or allowed.slack or not all(map(allowed.admits, arg.values)):
+        if not (type(arg) is Const and len(arg.values) == 1 and allowed.admits(arg.value) and not allowed.slack):
             describe = functools.partial(signatures.out_of_range, dist.family, name)
             value = self.checked(value, allowed, arg.type.shape, arg.span, describe)
         if not is_vector_argument(dist.family, name):

@@ -139,7 +139,8 @@ class Mixture(Family):
 
     def _exact(self, score: Tensor) -> Tensor:
         # The overall quantile lies among the components' own.
-        own = [each.quantile(Rank(score, lattice.PAST_HEAD)).double() for each in self.components]
+        rank = Rank(score, lattice.PAST_HEAD)
+        own = [each.quantile(rank).double() for each in self.components]
         low, high = functools.reduce(torch.minimum, own), functools.reduce(torch.maximum, own)
         if not self.has_density and not any(isinstance(each, Mixture | Truncated) for each in self.components):
             return roots.first_whole(residual_of(self, score, score.shape), torch.floor((low + high) / 2))

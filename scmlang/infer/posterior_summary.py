@@ -12,8 +12,8 @@ from scmlang.infer.scene import Scene
 from scmlang.infer.summary import Figures, Line, line_names
 from scmlang.infer.tally import Effort, Target
 from scmlang.infer.units import Units
-from scmlang.ir import algebra
-from scmlang.ir.nodes import Const, Expr
+from scmlang.ir import algebra, build
+from scmlang.ir.nodes import Expr
 from scmlang.ir.program import Intervention, Variables
 
 
@@ -40,7 +40,7 @@ class PosteriorSummary:
         for name, own in refs.items():
             type_ = variables[name].type
             if type_.labels:
-                labels = (Const(type_, (), (float(code),)) for code in range(type_.levels))
+                labels = (build.coded(type_, code) for code in range(type_.levels))
                 parts = [[algebra.call("==", ref, label) for ref in own] for label in labels]
             else:
                 parts = list(map(list, zip(*map(scene.components, own), strict=True)))

@@ -40,7 +40,7 @@ def array(values: Sequence[float], shape: Shape, span: Span | None = None) -> Co
 
 def number(value: float, span: Span | None = None) -> Const:
     type_ = BOOL if value == 0 or value == 1 else INT if _is_whole(value) else REAL
-    return Const(type_, (), (float(value),), span=span)
+    return coded(type_, value, span)
 
 
 def coded(type_: Type, code: float, span: Span | None = None) -> Const:
@@ -75,6 +75,13 @@ def vector(items: Sequence[Expr], span: Span | None = None) -> Expr:
         values = [value for item in items if isinstance(item, Const) for value in item.values]
         return array(values, (len(items), *shape), span)
     return call("vector", *items, span=span)
+
+
+def nested(parts: Sequence[Expr], shape: Shape) -> Expr:
+    """The array of these components, which are in row-major order."""
+    for width in reversed(shape):
+        parts = [vector(parts[at : at + width]) for at in range(0, len(parts), width)]
+    return parts[0]
 
 
 def _branch_type(branches: Sequence[Expr]) -> Type:

@@ -134,9 +134,7 @@ class Scalars:
         parts = self._components(node)
         if isinstance(node, Apply) and node.type.shape and not self.every:
             parts = list(map(self._hoisted, parts))
-        for width in reversed(node.type.shape):
-            parts = [build.vector(row) for row in _rows(parts, width)]
-        return parts[0]
+        return build.nested(parts, node.type.shape)
 
     def _dists(self, node: Dist) -> list[Expr]:
         size = node.type.size

@@ -61,10 +61,7 @@ class Predictors:
             return self._predictor(affine, node, guard, role)
         if isinstance(node, Net):
             outputs = [Affine(algebra.ZERO, [self._net_term(node, at)]) for at in range(node.type.size)]
-            parts: list[Expr] = [self._predictor(each, node, guard, role) for each in outputs]
-            for width in reversed(node.type.shape):
-                parts = [build.vector(parts[at : at + width]) for at in range(0, len(parts), width)]
-            return parts[0]
+            return build.nested([self._predictor(each, node, guard, role) for each in outputs], node.type.shape)
         if isinstance(node, Sum) and not node.type.shape:
             return self._sum(node, guard)
         if isinstance(node, Select) and is_fixed(node.selector):

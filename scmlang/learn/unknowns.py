@@ -62,9 +62,7 @@ def numbered(variables: Variables) -> tuple[dict[str, Variable], dict[str, Unkno
             start = float(starts[key].detach().flatten()[position]) if key in starts else None
             unknowns[scalar_key(key, position)] = Unknown(key, position, owner, title, start)
             parts.append(Learned(REAL, (), scalar_key(key, position)))
-        for width in reversed(shape):
-            parts = [build.vector(parts[at : at + width]) for at in range(0, len(parts), width)]
-        return parts[0]
+        return build.nested(parts, shape)
 
     plain: dict[str, Variable] = {}
     for variable in ancestry(variables, variables, listed=True):

@@ -14,8 +14,8 @@ from scmlang.infer.counterfactuals import Draws
 from scmlang.infer.scene import Problems, Scene
 from scmlang.infer.tally import Effort, Target
 from scmlang.infer.units import Units
-from scmlang.ir import algebra
-from scmlang.ir.nodes import Const, Expr
+from scmlang.ir import algebra, build
+from scmlang.ir.nodes import Expr
 from scmlang.ir.program import Variable, Variables, ancestry
 from scmlang.ir.types import columns
 from scmlang.learn.observations import Observations, generator, reals, zeros
@@ -108,7 +108,7 @@ class Predictor:
         scene, whole = self._scene()
         scene.close()
         part = scene.components(whole)[columns(self.owner.name, self.owner.type).index(self.name)]
-        targets = [Target(algebra.call("==", part, Const(part.type, (), (float(each),)))) for each in values]
+        targets = [Target(algebra.call("==", part, build.coded(part.type, each))) for each in values]
         problems = Problems(scene, [], targets, Effort(units=len(rows), per_unit=True))
         return reals(np.array(problems.tally(self._units(rows, self.evidence), self.seed, insist=True).mean)).expand(
             len(rows), -1
